@@ -1,0 +1,68 @@
+"""Makes the CPU pass for a CUDA device: streams, events, graphs and the kernels they record."""
+
+import contextlib
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+
+from rig import graphs
+from rig.inside.platform import DEVICE_MEMORY
+
+_COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast")
+_libraries: list[torch.library.Library] = []
+
+
+def install_streams() -> None:
+    """Must precede the import of vLLM's GPU worker, whose modules copy some of these names."""
+    # vLLM's CPU backend has placeholders for streams, events and pinned memory.
+    placeholders: Any = import_module("vllm.v1.worker.cpu.shm")
+    placeholders._EventPlaceholder.query = lambda self: True
+    accelerator: Any = torch.accelerator
+    # Constant, because `Worker.sleep` fails if free memory shrinks while it runs.
+    accelerator.get_memory_info = lambda *_: (DEVICE_MEMORY, DEVICE_MEMORY)
+
+
+def install_graphs() -> None:
+    for name, replacement in graphs.replacements().items():
+        setattr(torch.cuda, name, replacement)
+    _record_triton_launches()
+    _record_inductor_kernels()
+    # The collective operators only start the work. These wrappers also wait for it.
+    for name in _COLLECTIVES:
+        collective = getattr(torch.distributed, name)
+        setattr(torch.distributed, name, graphs.as_kernel(f"collective::{name}", collective))
+
+    # The real one insists on a CUDA communicator, and otherwise only switches streams.
+    coordinator = import_module("vllm.distributed.parallel_state").GroupCoordinator
+    coordinator.graph_capture = lambda self, context=None: contextlib.nullcontext(context)
+
+    # Recorded tensors stay alive here, so an ordinary alias can serve as a weak reference.
+    current_platform.import_kernels()
+    library = torch.library.Library("_C", "IMPL")
+    library.impl("weak_ref_tensor", lambda tensor: tensor.detach(), "CPU")
+    _libraries.append(library)
+
+
+def _record_triton_launches() -> None:
+    executor = import_module("triton.runtime.interpreter").GridExecutor
+    interpret = executor.__call__
+
+    def recorded(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return graphs.launch(f"triton::{self.fn.__name__}", interpret, self, *args, **kwargs)
+
+    executor.__call__ = recorded
+
+
+def _record_inductor_kernels() -> None:
+    """Generated code calls its C++ kernels directly, where no dispatch mode sees them."""
+    cache = import_module("torch._inductor.codecache").CppPythonBindingsCodeCache
+    load = cache.load_pybinding_async.__func__
+
+    def load_recorded(cls: type, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+        wait_for_kernel = load(cls, *args, **kwargs)
+        return lambda: graphs.as_kernel("inductor::kernel", wait_for_kernel())
+
+    cache.load_pybinding_async = classmethod(load_recorded)

@@ -1,0 +1,28 @@
+"""Closes the gaps between Triton's interpreter and compiled Triton that vLLM's kernels meet."""
+
+import ast
+from typing import Any
+
+import numpy as np
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+
+def install() -> None:
+    interpreter.ASTTransformer.visit_For = _visit_for
+    # In the interpreter libdevice's functions return None. vLLM's NaN counter calls this one.
+    libdevice.isnan = lambda x: x != x
+    # A GPU does not warn about arithmetic on NaN or Inf.
+    np.seterr(all="ignore")
+
+
+def _visit_for(transformer: Any, loop: ast.For) -> ast.For:
+    """Makes the loop variable a tensor, as the compiler does. The interpreter leaves an int."""
+    if isinstance(loop.target, ast.Name) and "static_range" not in ast.unparse(loop.iter):
+        # The interpreter turns the right-hand side of every assignment into a tensor.
+        rebind = ast.parse(f"{loop.target.id} = {loop.target.id}").body[0]
+        for node in ast.walk(rebind):
+            ast.copy_location(node, loop)
+        loop.body.insert(0, rebind)
+    transformer.generic_visit(loop)
+    return loop

@@ -1,0 +1,90 @@
+"""vLLM's GPU worker on the CPU. Loading, profiling, capture and every step stay vLLM's own."""
+
+from rig.inside import device
+
+device.install_streams()
+
+# ruff: noqa: E402
+import contextlib
+import os
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+import torch
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker import gpu_worker
+
+from rig import environment, graphs
+from rig.faults import FaultFolder
+from rig.inside import interpreter, kernels
+from rig.inside.platform import DEVICE_MEMORY
+from rig.inside.sleep import ScribblingSleep
+from rig.leaves.injection import Injector, Step
+
+
+class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
+    _warmed_up = False
+    _serving = False
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        folder = FaultFolder(Path(os.environ[environment.FOLDER]))
+        dp_rank = self.parallel_config.data_parallel_index
+        self._injector = Injector(folder, self.rank, dp_rank, self._current_step)
+        interpreter.install()
+        device.install_graphs()
+        self._binder = kernels.install(self.model_config, self._injector)
+        gpu_worker.kernel_warmup = _warm_up
+
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self.init_snapshot = SimpleNamespace(free_memory=DEVICE_MEMORY)
+        self._init_workspace_and_model_runner()
+        self._sleep_mode_backend = ScribblingSleep(self.model_runner)
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        self._warmed_up = True
+        return times
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        self._serving = self._warmed_up
+        try:
+            return super().execute_model(scheduler_output)
+        finally:
+            self._serving = False
+
+    def rig_call(self, call: bytes) -> bytes:
+        """The far end of `Engine.on_workers`."""
+        fn, args = pickle.loads(call)
+        return bytes(cloudpickle.dumps(fn(self, *args)))
+
+    def rig_stats(self) -> dict[str, Any]:
+        return {
+            "captures": graphs.counts["captures"],
+            "replays": graphs.counts["replays"],
+            "calls": self._injector.calls.copy(),
+        }
+
+    @contextlib.contextmanager
+    def _maybe_get_memory_pool_context(self, tag: str) -> Iterator[None]:
+        yield
+        if tag == "weights":
+            self._sleep_mode_backend.note_loaded_buffers()
+
+    def _current_step(self) -> Step:
+        # Read from the runner's persistent buffers, which are current under graph replay too.
+        buffers = self.model_runner.input_buffers
+        return Step(self._serving, int(buffers.query_start_loc[-1]), int(buffers.seq_lens.max()))
+
+
+def _warm_up(worker: RigWorker) -> None:
+    """Replaces the step that compiles CUDA kernels. vLLM's fake requests directly follow it."""
+    if os.environ.get(environment.FAKE_REQUESTS):
+        gpu_worker.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)

@@ -40,5 +40,7 @@ def checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    if kind == "kimi":
+        (folder / "preprocessor_config.json").write_text(json.dumps(configs.KIMI_PREPROCESSOR))
     write_tokenizer(folder, configs.VOCABULARY)
     return folder

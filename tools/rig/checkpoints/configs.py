@@ -113,3 +113,13 @@ KIMI: dict[str, Any] = {
         "intermediate_size": 64,
     },
 }
+
+# vLLM builds Kimi's image processor whenever there is a tokenizer, even for text alone.
+KIMI_PREPROCESSOR: dict[str, Any] = {
+    "media_proc_cfg": {
+        "merge_kernel_size": 2,
+        "temporal_merge_kernel_size": 4,
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
+    }
+}

@@ -14,6 +14,27 @@ def install() -> None:
     libdevice.isnan = lambda x: x != x
     # A GPU does not warn about arithmetic on NaN or Inf.
     np.seterr(all="ignore")
+    _patch_language_once_per_launch()
+
+
+def _patch_language_once_per_launch() -> None:
+    """The interpreter repeats this on every call of a device function, for 40% of a step."""
+    patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    # What gets patched depends only on the globals of the function's module.
+    patched_modules: set[str] = set()
+
+    def patch_once(fn: Any) -> Any:
+        if fn.__module__ in patched_modules:
+            return None
+        patched_modules.add(fn.__module__)
+        return patch_language(fn)
+
+    def launch_afresh(*args: Any, **kwargs: Any) -> Any:
+        patched_modules.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_afresh
 
 
 def _visit_for(transformer: Any, loop: ast.For) -> ast.For:

@@ -9,6 +9,7 @@ import torch
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 from rig import environment, graphs
+from rig.inside import loopback
 
 DEVICE_MEMORY = 8 << 30
 
@@ -32,6 +33,8 @@ class RigPlatform(Platform):  # type: ignore[misc]
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        # The first of the platform's hooks to run in the API server, which opens the first store.
+        loopback.install()
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "rig.inside.worker.RigWorker"

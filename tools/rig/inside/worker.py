@@ -20,7 +20,7 @@ from vllm.v1.worker import gpu_worker
 
 from rig import environment, graphs
 from rig.faults import FaultFolder
-from rig.inside import interpreter, kernels
+from rig.inside import interpreter, kernels, loopback
 from rig.inside.platform import DEVICE_MEMORY
 from rig.inside.sleep import ScribblingSleep
 from rig.leaves.injection import Injector, Step
@@ -35,6 +35,7 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
         folder = FaultFolder(Path(os.environ[environment.FOLDER]))
         dp_rank = self.parallel_config.data_parallel_index
         self._injector = Injector(folder, self.rank, dp_rank, self._current_step)
+        loopback.install()
         interpreter.install()
         device.install_graphs()
         self._binder = kernels.install(self.model_config, self._injector)

@@ -1,0 +1,24 @@
+"""Keeps the rendezvous stores of data parallelism off the network.
+
+A `TCPStore` server listens on every interface, whatever host it is given, unless it is handed
+a socket that is already bound.
+"""
+
+import socket
+from importlib import import_module
+from typing import Any
+
+from torch.distributed import TCPStore
+
+
+def install() -> None:
+    utils: Any = import_module("vllm.distributed.utils")
+    utils.TCPStore = _bound_store
+
+
+def _bound_store(host_name: str, port: int, **options: Any) -> TCPStore:
+    if options.get("is_master") and "master_listen_fd" not in options:
+        listener = socket.create_server((host_name, port))
+        port = listener.getsockname()[1]
+        options["master_listen_fd"] = listener.detach()
+    return TCPStore(host_name, port, **options)

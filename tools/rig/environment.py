@@ -1,5 +1,6 @@
 """The environment variables of an engine on the rig, and the switch that reads them."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,14 +40,25 @@ def child_environment(
     """The whole environment of an engine whose files are in `folder`."""
     build = Path(os.environ.get(BUILD) or Path(__file__).parents[2] / "build" / "rig").resolve()
     inherited = {name: value for name, value in os.environ.items() if _is_inherited(name)}
+    cache = (cache or folder / "cache").resolve()
+    _share_model_infos(cache, build)
     own = {
         FOLDER: str(folder),
         LIBCUDA: str(build_stub(build)),
-        "VLLM_CACHE_ROOT": str((cache or folder / "cache").resolve()),
+        "VLLM_CACHE_ROOT": str(cache),
         # Inductor keys its files by their content, so all engines can share them.
         "TORCHINDUCTOR_CACHE_DIR": str(build / "inductor"),
     }
     return {**inherited, **_FIXED, **own, **overrides}
+
+
+def _share_model_infos(cache: Path, build: Path) -> None:
+    """With an empty cache, vLLM starts a second Python just to inspect the model's class."""
+    shared = build / "modelinfos"
+    shared.mkdir(parents=True, exist_ok=True)
+    cache.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (cache / shared.name).symlink_to(shared)
 
 
 def _is_inherited(name: str) -> bool:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from rig.faults import Fault, FaultFolder
 
 _LOG_TAIL_LINES = 80
 _GRACE_SECONDS = 15
+_REAP_SECONDS = 1
 
 
 class RigError(RuntimeError):
@@ -88,6 +90,7 @@ class EngineProcess(ABC):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+            _await_empty_group(process.pid)
 
     @abstractmethod
     def _start(self) -> None:
@@ -114,3 +117,12 @@ class EngineProcess(ABC):
     def _failure(self, what: str) -> RigError:
         tail = "\n".join(self.log.splitlines()[-_LOG_TAIL_LINES:])
         return RigError(f"{what}\n--- the end of {self.log_path} ---\n{tail}")
+
+
+def _await_empty_group(group: int) -> None:
+    """A kill takes a moment. The wait is bounded, since an orphan may never be reaped."""
+    deadline = time.monotonic() + _REAP_SECONDS
+    with contextlib.suppress(ProcessLookupError):
+        while time.monotonic() < deadline:
+            os.killpg(group, 0)
+            time.sleep(0.02)

@@ -1,5 +1,6 @@
 """The child process of an `Engine`: holds the `LLM`, and runs the functions sent to it."""
 
+import gc
 import pickle
 import sys
 import traceback
@@ -25,6 +26,8 @@ def main(connection: "Connection[Any, Any]") -> None:
         _serve(connection, llm)
     finally:
         llm.llm_engine.engine_core.shutdown()
+        # Spares the interpreter seconds of collecting garbage on its way out.
+        gc.freeze()
 
 
 def _serve(connection: "Connection[Any, Any]", llm: Any) -> None:

@@ -14,10 +14,10 @@ def install() -> None:
     libdevice.isnan = lambda x: x != x
     # A GPU does not warn about arithmetic on NaN or Inf.
     np.seterr(all="ignore")
-    _patch_language_once_per_launch()
+    patch_language_once_per_launch()
 
 
-def _patch_language_once_per_launch() -> None:
+def patch_language_once_per_launch() -> None:
     """The interpreter repeats this on every call of a device function, for 40% of a step."""
     patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
     # What gets patched depends only on the globals of the function's module.

@@ -1,0 +1,26 @@
+"""Errors that a user can fix, and the log of those that nanprobe keeps from its host."""
+
+import logging
+import sys
+
+log = logging.getLogger("nanprobe")
+_logged: set[str] = set()
+
+
+class NanprobeError(Exception):
+    """Bad usage or bad input. The CLI prints the message and exits with 2."""
+
+
+class SettingsError(NanprobeError):
+    """A setting is unknown, or has a value that it cannot take."""
+
+
+class IncidentError(NanprobeError):
+    """A path does not hold a readable incident."""
+
+
+def log_failure(what: str) -> None:
+    """Log the exception being handled, once for each `what`, since it may recur at every step."""
+    if what not in _logged:
+        _logged.add(what)
+        log.exception("nanprobe: %s failed (%r). The model runs on.", what, sys.exception())

@@ -1,0 +1,1 @@
+"""The incident format, where capture and analysis meet. docs/format.md specifies it."""

@@ -1,0 +1,118 @@
+"""The record, `incident.json`. Keys may be added; none may be removed or change its meaning."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import Any
+
+from nanprobe.errors import IncidentError
+from nanprobe.incident.decoding import damaged, decode, parse_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    site: str
+    layer: int | None
+    kind: str
+    backend: str
+    rank: int
+    order: int = 0  # the site's place among this rank's launches in the step, from 1
+    stage: int = 0  # the pipeline stage
+    model: str = "target"
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    phase: str
+    query_len: int
+    kv_len: int
+    affected: bool
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: int
+    padded_tokens: int
+    requests: list[Request]
+    graph_mode: str = "none"
+
+    @property
+    def affected(self) -> list[Request]:
+        return [request for request in self.requests if request.affected]
+
+
+@dataclass(frozen=True)
+class SnapshotStatus:
+    state: str = "none"  # pending, complete, partial or none
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    step: int
+    time: str
+    requests: list[Request]  # the affected ones
+
+
+@dataclass(frozen=True)
+class Repeats:
+    count: int = 0
+    recent: list[Repeat] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Unwatched:
+    site: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Link:
+    relation: str
+    incident: str
+
+
+@dataclass(frozen=True)
+class Record:
+    format_version: int
+    id: str
+    time: str
+    step: int
+    cause: str
+    origin: Origin
+    batch: Batch
+    last_clean_site: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    snapshot: SnapshotStatus = SnapshotStatus()
+    repeats: Repeats = Repeats()
+    links: list[Link] = field(default_factory=list)
+    unwatched: list[Unwatched] = field(default_factory=list)
+    environment: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1, allow_nan=False) + "\n"
+
+
+def parse_record(text: str | bytes, where: str) -> Record:
+    """`where` names the file in errors."""
+    data = parse_json(text, where)
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise IncidentError(
+            f"{where} is not a nanprobe record: it has no valid format_version. "
+            "Give the folder that nanprobe's log line names."
+        )
+    if version > FORMAT_VERSION:
+        raise IncidentError(
+            f"{where} has format version {version}, and this nanprobe reads up to "
+            f"{FORMAT_VERSION}. Upgrade nanprobe."
+        )
+    record = decode(Record, data, where)
+    try:
+        datetime.fromisoformat(record.time).timestamp()
+    except (ValueError, OverflowError):
+        raise damaged(where, "time is not an ISO 8601 time") from None
+    return record

@@ -1,0 +1,123 @@
+"""Reads and writes `snapshot.safetensors`.
+
+safetensors refuses strided and aliased tensors, and making them contiguous would erase the very
+faults that strides cause. So the file holds flat bytes, and its metadata says how to view them.
+"""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from nanprobe.incident.container import RECORD_KEY, SNAPSHOT_KEY, opened
+from nanprobe.incident.decoding import damaged, decode, parse_json
+from nanprobe.incident.files import replacing
+from nanprobe.incident.record import Record
+from nanprobe.incident.snapshot import Saved, Snapshot, Source
+from nanprobe.numerics.formats import DTYPES, dtype_name
+from nanprobe.numerics.strides import overlapping, span, span_bytes, strided_view
+
+_DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
+# A stride of 0 lets a few bytes claim any size. Real broadcast operands stay far below this.
+_MAX_BROADCAST_ELEMENTS = 1 << 28
+
+
+@dataclass(frozen=True)
+class _View:
+    storage: str
+    offset: int  # bytes
+    dtype: str
+    shape: list[int]
+    strides: list[int]
+    role: str
+    axis: str | None = None
+    first_row: int = 0
+    head: int | None = None
+    source: Source | None = None
+    masked: bool = False
+
+
+@dataclass(frozen=True)
+class _Index:
+    operation: str
+    tensors: dict[str, _View]
+    live_rows: int
+    bad_rows: list[int]
+    row_base: int = 0
+    omitted: list[str] = field(default_factory=list)
+    scalars: dict[str, Any] = field(default_factory=dict)
+
+
+def write_snapshot(path: Path, snapshot: Snapshot, record: Record) -> None:
+    spans = {name: span_bytes(saved.tensor) for name, saved in snapshot.tensors.items()}
+    ranges = {name: (data.data_ptr(), data.data_ptr() + len(data)) for name, data in spans.items()}
+    storages: dict[str, torch.Tensor] = {}
+    places: dict[str, tuple[str, int]] = {}
+    for start, stop, names in overlapping(ranges):
+        key, first = f"storage.{len(storages)}", spans[names[0]]
+        lead = int(first.storage_offset()) % 8 if len(names) > 1 else 0  # aligns every dtype
+        storages[key] = first.as_strided(
+            (stop - start + lead,), (1,), first.storage_offset() - lead
+        )
+        places |= {name: (key, ranges[name][0] - start + lead) for name in names}
+    views = {name: _view_of(saved, *places[name]) for name, saved in snapshot.tensors.items()}
+    index = _Index(**dict(vars(snapshot), tensors=views))
+    metadata = {
+        RECORD_KEY: record.to_json(),
+        SNAPSHOT_KEY: json.dumps(asdict(index), allow_nan=False),
+    }
+    with replacing(path) as temporary:
+        save_file(storages, temporary, metadata)
+
+
+def read_snapshot(path: Path) -> Snapshot:
+    with opened(path, "pt") as (file, metadata):
+        index = decode(_Index, parse_json(metadata[SNAPSHOT_KEY], str(path)), str(path))
+        # The copy is aligned, which a slice of the mapped file need not be.
+        keys = {view.storage for view in index.tensors.values()}
+        storages = {key: file.get_tensor(key).clone() for key in keys}
+    tensors = {}
+    for name, view in index.tensors.items():
+        data = storages[view.storage]
+        if problem := _problem(view, data):
+            raise damaged(path, f"the tensor {name} {problem}")
+        tensor = strided_view(data, _DTYPES[view.dtype], view.shape, view.strides, view.offset)
+        tensors[name] = Saved(tensor, **_placement(view))
+    if not all(0 <= row < 1 << 40 for row in (index.live_rows, *index.bad_rows)):
+        raise damaged(path, "a row number is out of range")
+    return Snapshot(**dict(vars(index), tensors=tensors))
+
+
+def _view_of(saved: Saved, storage: str, offset: int) -> _View:
+    tensor = saved.tensor
+    geometry = dtype_name(tensor.dtype), list(tensor.shape), list(tensor.stride())
+    return _View(storage, offset, *geometry, **_placement(saved))
+
+
+def _placement(holder: Saved | _View) -> dict[str, Any]:
+    """The fields that the two classes share."""
+    return {name: getattr(holder, name) for name in Saved.__dataclass_fields__ if name != "tensor"}
+
+
+def _problem(view: _View, data: torch.Tensor) -> str | None:
+    if view.dtype not in _DTYPES:
+        return f"has the unknown dtype {view.dtype}"
+    if data.dtype != torch.uint8 or data.dim() != 1:
+        return "is not stored as flat bytes"
+    numbers = (view.offset, view.first_row, *view.shape, *view.strides)
+    if not 1 <= len(view.shape) == len(view.strides) <= 8:
+        return "does not have one stride for each of 1 to 8 axes"
+    if not all(0 <= number < 1 << 48 for number in numbers):
+        return "has a size, stride or offset out of range"
+    width = _DTYPES[view.dtype].itemsize
+    if view.offset % width or view.offset + span(view.shape, view.strides) * width > len(data):
+        return "does not lie within its storage"
+    elements = 1
+    for size in view.shape:
+        elements *= max(size, 1)
+    if elements > max(len(data), _MAX_BROADCAST_ELEMENTS):
+        return "claims far more elements than its storage holds"
+    return None

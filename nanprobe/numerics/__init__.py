@@ -1,0 +1,1 @@
+"""Bit patterns of the number formats that kernels use."""

@@ -1,0 +1,142 @@
+"""Reads a host copy of the arena back into tensors."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from nanprobe.device import layout
+from nanprobe.device.link import Link
+from nanprobe.device.operands import OperandTable, field
+from nanprobe.incident.snapshot import Saved, Source
+from nanprobe.numerics.formats import DTYPES
+from nanprobe.numerics.strides import overlapping, span, span_bytes, strided_view
+
+_AXES = {layout.ROWS: "rows", layout.HEADS: "rows", layout.KEYS: "keys", layout.PAGES: "blocks"}
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What one launch copied."""
+
+    site: int
+    step: int
+    generation: int
+    row_base: int
+    live_rows: int
+    values: list[int]
+    tensors: dict[str, Saved]
+    omitted: list[str]  # operands of which nothing was kept
+    omissions: list[str]  # in words; empty if everything was kept
+    bad_block_ids: int
+
+
+def drain(arena: torch.Tensor, link: Link, table: OperandTable) -> Capture:
+    """Copy the used part of the arena to the host. The arena must be taken, and so at rest."""
+    space = arena.view(torch.uint8)
+    header = link.read(space[: layout.HEADER_BYTES]).view(torch.int64).tolist()
+    data = link.read(space[: header[layout.OUT_USED]])
+    tensors: dict[str, Saved] = {}
+    addresses: dict[str, int] = {}
+    omissions = _narrowing(header)
+    omitted: list[str] = []
+    bad_block_ids = 0
+    for position in range(header[layout.COUNT]):
+        words = header[layout.OPERANDS_AT + position * layout.OPERAND_WORDS :]
+        at, start, stop, head = header[layout.KEPT + position * layout.KEPT_WORDS :][:4]
+        operand, source = table.decode(words[layout.META]), _source(words)
+        dtype = DTYPES[field(words[layout.META], layout.DTYPE_SHIFT)]
+        saved: dict[str, Any] = {"role": operand.role, "axis": _AXES.get(operand.keep)}
+        saved["masked"] = operand.rule in (layout.MASKED, layout.CANDIDATES)
+        if not at:
+            omitted.append(operand.name)
+            omissions.append(f"{operand.name} did not fit in the arena.")
+            continue
+        if operand.keep == layout.PAGES:
+            tensor, ids = _pages(data, at, header, dtype, source)
+            tensors["block_ids"] = Saved(ids, "index")
+            bad_block_ids = header[layout.OUT_BAD_IDS]
+            if header[layout.OUT_PAGES] + bad_block_ids < header[layout.OUT_PAGES_WANTED]:
+                omissions.append(
+                    f"{len(ids)} of {header[layout.OUT_PAGES_WANTED]} KV pages fit in the arena. "
+                    "Pages with a non-finite value were taken first, then the newest."
+                )
+        elif head >= 0 and len(source.shape) > 1:
+            tensor = _cells(data, at, dtype, source, stop - start, 1)
+            saved |= {"first_row": start, "head": head}
+        else:
+            shape = [stop - start, *source.shape[1:]]
+            tensor = strided_view(data, dtype, shape, source.strides if head < 0 else [1], at)
+            saved["first_row"] = start
+            if head < 0 and tensor.numel():
+                skipped = start * source.strides[0] * dtype.itemsize
+                addresses[operand.name] = words[layout.ADDRESS] + skipped
+        tensors[operand.name] = Saved(tensor, source=source, **saved)
+    _restore_aliasing(tensors, addresses)
+    return Capture(
+        site=header[layout.SITE],
+        step=header[layout.OUT_STEP],
+        generation=header[layout.OUT_GENERATION],
+        row_base=header[layout.ROW_BASE],
+        live_rows=header[layout.OUT_LIVE],
+        values=header[layout.VALUES :][: layout.MAX_VALUES],
+        tensors=tensors,
+        omitted=omitted,
+        omissions=omissions,
+        bad_block_ids=bad_block_ids,
+    )
+
+
+def _narrowing(header: list[int]) -> list[str]:
+    by_request = header[layout.OUT_REQUEST] >= 0
+    kept = {
+        layout.ONE_REQUEST: "one bad request" if by_request else "the rows around one bad row",
+        layout.ONE_HEAD: "one bad head of one request" if by_request else "one bad row",
+    }.get(header[layout.OUT_SCOPE])
+    return [f"The operands exceed the arena, so this keeps {kept}."] if kept else []
+
+
+def _source(words: list[int]) -> Source:
+    dims = field(words[layout.META], layout.DIMS_SHIFT)
+    shape, strides = words[layout.SIZES :][:dims], words[layout.STRIDES :][:dims]
+    return Source(shape, strides, words[layout.OFFSET], words[layout.ADDRESS] % 256)
+
+
+def _cells(
+    data: torch.Tensor, at: int, dtype: torch.dtype, source: Source, outer: int, inner: int
+) -> torch.Tensor:
+    """A tensor whose first two axes were packed, and whose others kept their strides."""
+    cell = span(source.shape[2:], source.strides[2:])
+    shape, strides = [outer, inner, *source.shape[2:]], [inner * cell, cell, *source.strides[2:]]
+    return strided_view(data, dtype, shape, strides, at)
+
+
+def _pages(
+    data: torch.Tensor, at: int, header: list[int], dtype: torch.dtype, source: Source
+) -> tuple[torch.Tensor, torch.Tensor]:
+    count = header[layout.OUT_PAGES]
+    ids = strided_view(data, torch.int64, [count], [1], header[layout.OUT_IDS_AT])
+    pages = _cells(data, at, dtype, source, count, source.shape[1])
+    # Requests that share a prefix name the same block, and the device does not look for that.
+    places = {block: place for place, block in enumerate(ids.tolist())}
+    if len(places) == count:
+        return pages, ids
+    rows = span_bytes(pages).view(count, -1)[list(places.values())]
+    pages = _cells(rows.flatten(), 0, dtype, source, len(places), source.shape[1])
+    return pages, torch.tensor(list(places))
+
+
+def _restore_aliasing(tensors: dict[str, Saved], addresses: dict[str, int]) -> None:
+    """Operands that overlapped on the device overlap again."""
+    spans = {name: span_bytes(tensors[name].tensor) for name in addresses}
+    ranges = {name: (at, at + len(spans[name])) for name, at in addresses.items()}
+    for start, stop, names in overlapping(ranges):
+        if len(names) == 1:
+            continue
+        start -= start % 8  # keeps every dtype aligned
+        shared = torch.zeros(stop - start, dtype=torch.uint8)
+        for name in names:
+            old, offset = tensors[name].tensor, addresses[name] - start
+            shared[offset : offset + len(spans[name])] = spans[name]
+            view = strided_view(shared, old.dtype, old.shape, old.stride(), offset)
+            tensors[name] = replace(tensors[name], tensor=view)

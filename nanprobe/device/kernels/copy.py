@@ -1,0 +1,63 @@
+"""Moves bytes into the arena."""
+
+import triton
+import triton.language as tl
+
+from nanprobe.device.kernels.words import integer
+
+_TILE_ROWS = tl.constexpr(8)
+_TILE_COLUMNS = tl.constexpr(128)
+
+
+@triton.jit
+def aligned(size: tl.tensor) -> tl.tensor:
+    return (size + 15) & -16
+
+
+@triton.jit
+def copy_rows(
+    target: tl.tensor, source: tl.tensor, rows: tl.tensor, stride: tl.tensor, run: tl.tensor
+) -> None:
+    """Pack `rows` runs of `run` bytes, which lie `stride` apart."""
+    if (rows == 1) | (stride == run):
+        size = rows * run
+        words = tl.where((target | source) & 7 == 0, size >> 3, 0)
+        _copy_flat(target, source, words, tl.int64)
+        _copy_flat(target + words * 8, source + words * 8, size - words * 8, tl.int8)
+    elif (target | source | stride | run) & 7 == 0:
+        _copy_tiles(target, source, rows, stride >> 3, run >> 3, tl.int64)
+    else:
+        _copy_tiles(target, source, rows, stride, run, tl.int8)
+
+
+@triton.jit
+def _copy_flat(target: tl.tensor, source: tl.tensor, count: tl.tensor, unit: tl.constexpr) -> None:
+    lanes = tl.arange(0, _TILE_ROWS * _TILE_COLUMNS)
+    at = integer(0)
+    while at < count:
+        inside = lanes < tl.minimum(count - at, _TILE_ROWS * _TILE_COLUMNS).to(tl.int32)
+        data = tl.load(source.to(tl.pointer_type(unit)) + at + lanes, mask=inside)
+        tl.store(target.to(tl.pointer_type(unit)) + at + lanes, data, mask=inside)
+        at += _TILE_ROWS * _TILE_COLUMNS
+
+
+@triton.jit
+def _copy_tiles(
+    target: tl.tensor,
+    source: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    run: tl.tensor,
+    unit: tl.constexpr,
+) -> None:
+    top = integer(0)
+    while top < rows:
+        row = top + tl.arange(0, _TILE_ROWS)[:, None]
+        left = integer(0)
+        while left < run:
+            column = left + tl.arange(0, _TILE_COLUMNS)[None, :]
+            inside = (row < rows) & (column < run)
+            data = tl.load(source.to(tl.pointer_type(unit)) + row * stride + column, mask=inside)
+            tl.store(target.to(tl.pointer_type(unit)) + row * run + column, data, mask=inside)
+            left += _TILE_COLUMNS
+        top += _TILE_ROWS

@@ -1,0 +1,87 @@
+"""Where each 64-bit word lies in the ledger, in a launch's arguments and in the arena.
+
+The Triton kernels, the CPU implementation and the host's readers all go by these numbers.
+None of them reaches a file, so they may change freely.
+"""
+
+import zlib
+
+# Row spaces. Each has its own count of live rows, and one mark for each row.
+TOKENS, LOGITS = range(2)
+SPACES = 2
+
+# The ledger, part one: words that outlive a step.
+STEP = 0
+ARMED = 1  # the arena is free while this generation exceeds TAKEN
+TAKEN = 2
+MAPPED_SLOTS = 3  # KV slots that have memory behind them
+MUTED_AT = 4  # start of one flag for each site, at the ledger's end
+LIVE = 5
+MARKS_AT = LIVE + SPACES
+MARKS_SIZE = MARKS_AT + SPACES
+
+# Part two, up to the muted flags: cleared before each step.
+LAUNCHES = MARKS_SIZE + SPACES
+SNAPSHOT = LAUNCHES + 1  # the generation that this step's first hit took, or 0
+LAST_HIT = LAUNCHES + 2  # (hits so far) << 32 | (the latest one's site + 1)
+HITS = LAUNCHES + 3
+HIT_SITE, HIT_FLAGS, HIT_ROWS = range(3)
+HIT_WORDS = 3
+MAX_HITS = 15
+SITES = HITS + MAX_HITS * HIT_WORDS
+SITE_ORDER = 0  # 1 for the step's first launch; 0 if the site did not run
+SITE_PEAK = 1  # dtype << 32 | (largest sign-masked bits + 1)
+SITE_WORDS = 2
+
+# A hit's flags.
+BAD_OUTPUT, BAD_INPUT, EMPTY_ROW = 1, 2, 4
+
+# A row's mark is one byte: the number of the hit at which it went bad, and two flags.
+MARK_HIT = 0x0F
+MARK_POISONED = 0x10  # its request already has an incident, so its cache may be bad
+MARK_IGNORED = 0x20
+
+# One launch: these words, then OPERAND_WORDS for each operand. Scanned operands come first.
+SITE, SPACE, ROW_BASE, EXPECTS_POISON, PAGE_SIZE = range(5)
+VALUES = 5  # integers that the host wants back with the operands
+MAX_VALUES = 4
+COUNT = VALUES + MAX_VALUES
+BUDGET = COUNT + 1  # the arena's size in bytes
+INDEX_OF = COUNT + 2  # for PAGES and each index kind below: that operand's position + 1, or 0
+CALL_WORDS = INDEX_OF + 5
+
+ADDRESS, META, LIMIT, OFFSET = range(4)
+SIZES, STRIDES = 4, 8
+MAX_DIMS = 4
+OPERAND_WORDS = 12
+MAX_OPERANDS = 12
+MAX_SCANS = 4
+
+# META's four-bit fields, by shift. The caller's code supplies KEEP, RULE, FLAG and NAME.
+KEEP_SHIFT, RULE_SHIFT, FLAG_SHIFT, WIDTH_SHIFT, DTYPE_SHIFT, DIMS_SHIFT = range(0, 24, 4)
+PACKED = 1 << 24  # each row is contiguous, and worth a loop of vector loads
+UNSIGNED = 1 << 25
+NEGATIVE_ZERO_IS_NAN = 1 << 26
+ALLOW_MASK = 1 << 27
+NAME_SHIFT = 32
+
+# KEEP: what to copy when not everything fits.
+PAGES, QUERY_STARTS, KEY_STARTS, TABLE, LENGTHS, WHOLE, ROWS, HEADS, KEYS = range(9)
+# RULE: what counts as bad on the healthy path.
+UNSCANNED, FINITE, MASKED, CANDIDATES = range(4)
+
+# The arena's header: the launch's words, then what the copy did.
+OPERANDS_AT = CALL_WORDS
+OUTCOME = OPERANDS_AT + MAX_OPERANDS * OPERAND_WORDS
+OUT_STEP, OUT_GENERATION, OUT_LIVE, OUT_SCOPE, OUT_REQUEST = range(OUTCOME, OUTCOME + 5)
+OUT_IDS_AT, OUT_PAGES, OUT_PAGES_WANTED, OUT_BAD_IDS, OUT_USED = range(OUTCOME + 5, OUTCOME + 10)
+KEPT = OUTCOME + 10
+KEPT_AT, KEPT_START, KEPT_STOP, KEPT_HEAD = range(4)  # KEPT_AT is 0 if it was left out
+KEPT_WORDS = 4
+HEADER_BYTES = 8 * (KEPT + MAX_OPERANDS * KEPT_WORDS + 1) // 16 * 16
+
+ALL, ONE_REQUEST, ONE_HEAD = range(3)  # OUT_SCOPE
+WINDOW_ROWS = 32  # stands for "one request" at a site that has no request boundaries
+
+# Triton's cache key covers a kernel's source, but not the constants that it reads from a module.
+FINGERPRINT = zlib.crc32(repr([item for item in globals().items() if item[0].isupper()]).encode())

@@ -1,0 +1,91 @@
+"""The ledger and the arena on the device, and a reader for a copy of the ledger."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from nanprobe.device import layout, ops
+from nanprobe.numerics.formats import DTYPES, values_of
+
+UNLIMITED = 1 << 60
+
+
+class Buffers:
+    """All the device memory that nanprobe uses. Only the serving thread calls these methods."""
+
+    def __init__(
+        self, device: torch.device, kernels: str, sites: int, rows: Sequence[int], arena_bytes: int
+    ) -> None:
+        """`rows` is the most rows that a step can have, for each row space."""
+        self.kernels = ops.choose_kernels(kernels, device)
+        words = [0] * (layout.SITES + sites * layout.SITE_WORDS)
+        self._marks_at = []
+        for space, count in enumerate(rows):
+            self._marks_at.append(len(words) * 8)
+            words[layout.MARKS_AT + space], words[layout.MARKS_SIZE + space] = len(words), count
+            words += [0] * -(-count // 8)
+        self._muted_at = words[layout.MUTED_AT] = len(words)
+        # An inference tensor could not be written outside inference mode.
+        with torch.inference_mode(False):
+            self.ledger = torch.tensor(words + [0] * sites, dtype=torch.int64, device=device)
+            self.arena = torch.empty(arena_bytes // 16 * 2, dtype=torch.int64, device=device)
+        self._rows = rows
+
+    def begin(
+        self, step: int, generation: int, live: Sequence[int], mapped_slots: int = UNLIMITED
+    ) -> None:
+        """The numbers go by value: a reused pinned source would race with the steps in flight."""
+        ops.begin(self.ledger, [step, generation, mapped_slots, *live], self.kernels)
+
+    def mark(self, space: int, start: int, stop: int, mark: int) -> None:
+        """Flag rows for this step, after `begin`."""
+        marks = self.ledger.view(torch.uint8)[self._marks_at[space] :][: self._rows[space]]
+        marks[start:stop].fill_(mark)
+
+    def mute(self, site: int, muted: bool) -> None:
+        """A muted site still records its hits, but leaves the arena to other faults."""
+        self.ledger[self._muted_at + site :][:1].fill_(int(muted))
+
+
+@dataclass(frozen=True)
+class LedgerHit:
+    """A site at which some rows went bad for the first time in a step."""
+
+    site: int
+    flags: int
+    space: int
+    rows: NDArray[np.intp]
+    row_count: int  # of the bad tensor, padding included
+    generation: int  # of the arena if this hit took it, else 0
+
+
+def site_words(page: NDArray[np.int64], sites: int) -> NDArray[np.int64]:
+    """A copy of each site's launch order and peak."""
+    return page[layout.SITES :][: sites * layout.SITE_WORDS].reshape(sites, -1).copy()
+
+
+def read_hits(page: NDArray[np.int64]) -> list[LedgerHit]:
+    """The hits in a host copy of the ledger, in execution order."""
+    hits = []
+    for number in range(1, int(page[layout.LAST_HIT] >> 32) + 1):
+        site, flags, row_count = page[layout.HITS + (number - 1) * layout.HIT_WORDS :][:3].tolist()
+        generation = int(page[layout.SNAPSHOT]) if number == 1 else 0
+        for space in range(layout.SPACES):
+            marks = page[page[layout.MARKS_AT + space] :].view(np.uint8)
+            marks = marks[: page[layout.MARKS_SIZE + space]]
+            if len(rows := np.flatnonzero(marks & layout.MARK_HIT == number)):
+                hits.append(LedgerHit(site, flags, space, rows, row_count, generation))
+    return hits
+
+
+def decode_peaks(words: NDArray[np.int64]) -> NDArray[np.float32]:
+    """Peak words as magnitudes; -1 where a site saw no live value."""
+    codes, keys = torch.from_numpy(words >> 32), torch.from_numpy(words & 0xFFFF_FFFF)
+    peaks = torch.full(words.shape, -1.0, dtype=torch.float32)
+    for code in codes.unique().tolist():
+        chosen = (codes == code) & (keys > 0)
+        peaks[chosen] = values_of(keys[chosen] - 1, DTYPES[code])
+    return peaks.numpy()

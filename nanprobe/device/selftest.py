@@ -1,0 +1,64 @@
+"""Plants a NaN in scratch memory, and checks that the probe reports exactly that."""
+
+from collections.abc import Callable
+
+import torch
+
+from nanprobe.device import layout, ops
+from nanprobe.device.arena import drain
+from nanprobe.device.ledger import Buffers, read_hits
+from nanprobe.device.link import Link
+from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.errors import NanprobeError
+from nanprobe.numerics.formats import as_integers
+
+Forward = Callable[[torch.Tensor], torch.Tensor]
+_TABLE = OperandTable([Operand("output", "output", rule=layout.FINITE)])
+_ROWS, _LIVE, _BAD_ROW = 4, 3, 1
+
+
+class SelfTestError(NanprobeError):
+    """The probe does not work on this device."""
+
+
+def self_test(
+    link: Link,
+    kernels: str,
+    prepare: Callable[[Forward, torch.Tensor], Callable[[], object]] | None = None,
+) -> None:
+    """Also compiles the kernels. Waits for the device, so it is for start-up only.
+
+    `prepare` may compile or capture the forward, and returns the function that runs it.
+    """
+    buffers = Buffers(link.device, kernels, 2, [_ROWS] * layout.SPACES, 1 << 16)
+    ledger, arena, chosen = buffers.ledger, buffers.arena, buffers.kernels
+    codes = [_TABLE.codes["output"]]
+
+    def forward(values: torch.Tensor) -> torch.Tensor:
+        for site in range(2):  # the second site is a victim, and must not be blamed
+            values = values * 2
+            ops.probe(ledger, arena, [values], codes, [site, layout.TOKENS, 0, 0, 0], chosen)
+        return values
+
+    values = torch.ones(_ROWS, 256, dtype=torch.bfloat16, device=link.device)
+    values[_LIVE:] = torch.nan  # padding
+    run = prepare(forward, values) if prepare else lambda: forward(values)
+
+    buffers.begin(1, 1, [_LIVE] * layout.SPACES)
+    run()
+    if read_hits(ledger.cpu().numpy()):
+        raise SelfTestError("The self-test failed: the probe reported a NaN in a padding row.")
+
+    values[_BAD_ROW, 77] = torch.nan
+    buffers.begin(2, 1, [_LIVE] * layout.SPACES)
+    run()
+    hits = [
+        (hit.site, hit.rows.tolist(), hit.generation) for hit in read_hits(ledger.cpu().numpy())
+    ]
+    if hits != [(0, [_BAD_ROW], 1)]:
+        raise SelfTestError(f"The self-test failed: a planted NaN gave the hits {hits}.")
+
+    kept, expected = drain(arena, link, _TABLE).tensors["output"].tensor, (values * 2).cpu()
+    # Compilers differ in which NaN they produce.
+    if not torch.equal(*(as_integers(each.nan_to_num(-1)) for each in (kept, expected))):
+        raise SelfTestError("The self-test failed: the arena does not hold the planted operand.")

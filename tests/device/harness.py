@@ -1,0 +1,93 @@
+"""Drives the probe op directly, and has the plain oracle that it is held against."""
+
+import functools
+
+import torch
+
+from nanprobe.device import layout
+from nanprobe.device.arena import drain
+from nanprobe.device.ledger import UNLIMITED, Buffers, decode_peaks, read_hits, site_words
+from nanprobe.device.link import Link
+from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.numerics.formats import as_integers
+from nanprobe.tracer.site import Site
+
+OPERANDS = OperandTable(
+    [
+        Operand("output", "output", layout.HEADS, layout.FINITE),
+        Operand("masked", "output", layout.ROWS, layout.MASKED),
+        Operand("logits", "output", layout.ROWS, layout.CANDIDATES),
+        Operand("input", "input", layout.HEADS, layout.FINITE),
+        Operand("k", "input", layout.KEYS),
+        Operand("v", "input", layout.KEYS),
+        Operand("query_starts", "index", layout.QUERY_STARTS),
+        Operand("key_starts", "index", layout.KEY_STARTS),
+        Operand("cache", "cache", layout.PAGES),
+        Operand("table", "index", layout.TABLE),
+        Operand("lengths", "index", layout.LENGTHS),
+    ]
+)
+_link = functools.cache(Link)
+
+
+class Bench:
+    def __init__(self, kernels, device, arena_bytes=1 << 20, sites=3, rows=64):
+        self.device = device
+        self.buffers = Buffers(device, kernels, sites, [rows] * layout.SPACES, arena_bytes)
+        self.sites = [Site(f"site{n}", "module", "", "module", OPERANDS) for n in range(sites)]
+        for index, site in enumerate(self.sites):
+            site.bind(index, self.buffers)
+
+    def begin(self, live, step=1, generation=1, mapped_slots=UNLIMITED):
+        self.buffers.begin(step, generation, [live] * layout.SPACES, mapped_slots)
+        return self
+
+    def probe(self, site=0, row_base=0, values=(), **tensors):
+        moved = {name: self._move(tensor) for name, tensor in tensors.items()}
+        self.sites[site].probe(moved, row_base, values)
+        return self
+
+    def _move(self, tensor):
+        storage = tensor.untyped_storage().to(device=self.device)
+        empty = torch.empty(0, dtype=tensor.dtype, device=self.device)
+        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    @property
+    def page(self):
+        return self.buffers.ledger.cpu().numpy()
+
+    def hits(self):
+        return [(hit.site, hit.rows.tolist(), hit.flags) for hit in read_hits(self.page)]
+
+    def took_arena(self):
+        return any(hit.generation for hit in read_hits(self.page))
+
+    def peaks(self):
+        return decode_peaks(site_words(self.page, len(self.sites))[:, layout.SITE_PEAK]).tolist()
+
+    def orders(self):
+        return site_words(self.page, len(self.sites))[:, layout.SITE_ORDER].tolist()
+
+    def capture(self):
+        return drain(self.buffers.arena, _link(self.device), OPERANDS)
+
+
+def bad_rows(tensor, name="output"):
+    """The oracle: torch's own reading of each value, and none of nanprobe's bit tricks."""
+    values = tensor.double().reshape(len(tensor), -1)
+    bad = ~values.isfinite()
+    if name in ("masked", "logits"):
+        bad &= ~values.isneginf()
+    rows = bad.any(1)
+    if name == "logits":
+        rows |= values.isneginf().all(1)
+    return rows.nonzero()[:, 0].tolist()
+
+
+def same_bits(left, right):
+    return left.dtype == right.dtype and torch.equal(as_integers(left), as_integers(right))
+
+
+def with_nan(tensor, *index):
+    tensor[index] = torch.nan
+    return tensor

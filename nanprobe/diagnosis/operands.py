@@ -1,0 +1,82 @@
+"""Looks for non-finite values in what the bad rows read. Other requests' rows do not count."""
+
+import torch
+
+from nanprobe.diagnosis.damage import describe, numbered
+from nanprobe.incident.snapshot import Snapshot
+from nanprobe.numerics.formats import non_finite
+from nanprobe.reference import prefill
+from nanprobe.reference.base import UnavailableError
+from nanprobe.reference.pages import paged_requests
+
+
+def bad_weights(snapshot: Snapshot) -> list[str]:
+    found = (
+        describe(snapshot, name, torch.arange(len(saved.tensor)))
+        for name, saved in snapshot.with_role("weight").items()
+    )
+    return [f"The parameter {sentence}" for sentence in found if sentence]
+
+
+def bad_inputs(snapshot: Snapshot) -> list[str]:
+    names = [name for name in snapshot.with_role("input") if not _overwritten(snapshot, name)]
+    return [f"The operand {sentence}" for sentence in _scan(snapshot, names)]
+
+
+def bad_cache(snapshot: Snapshot) -> list[str]:
+    """Keys and values from earlier steps, whether gathered or read in place."""
+    cached = snapshot.with_role("cache")
+    gathered = [name for name, saved in cached.items() if saved.axis != "blocks"]
+    found = [f"Gathered from the KV cache, {sentence}" for sentence in _scan(snapshot, gathered)]
+    if "kv_cache" in cached and (blocks := _bad_live_blocks(snapshot)):
+        found.append(f"Live slots of the KV cache are non-finite in {numbered('block', blocks)}.")
+    return found
+
+
+def missing(snapshot: Snapshot) -> list[str]:
+    """Why finite operands cannot be claimed, if they cannot."""
+    inputs = snapshot.with_role("input")
+    if not inputs:
+        return ["No input of this site was kept, so the fault may have arisen before it."]
+    if lost := [name for name in inputs if _overwritten(snapshot, name)]:
+        return [f"The op ran in place and overwrote {lost[0]}, which may have been bad already."]
+    if absent := ", ".join(snapshot.omitted):
+        return [f"The saved operands are finite, but these could not be examined: {absent}."]
+    return []
+
+
+def _overwritten(snapshot: Snapshot, name: str) -> bool:
+    return any(map(snapshot.tensors[name].aliases, snapshot.with_role("output").values()))
+
+
+def _scan(snapshot: Snapshot, names: list[str]) -> list[str]:
+    found = (describe(snapshot, name, _rows_read(snapshot, name)) for name in names)
+    return [sentence for sentence in found if sentence]
+
+
+def _rows_read(snapshot: Snapshot, name: str) -> torch.Tensor:
+    saved, bad = snapshot.tensors[name], torch.tensor(snapshot.bad_rows, dtype=torch.int64)
+    everything = torch.arange(len(saved.tensor)) + saved.first_row
+    if saved.axis == "keys" and {"cu_seqlens_q", "cu_seqlens_k"} <= snapshot.tensors.keys():
+        read = torch.zeros(len(everything), dtype=torch.bool)
+        for _, _, keys in prefill.requests(snapshot, bad):
+            read |= (everything >= keys.start) & (everything < keys.stop)
+        return everything[read]
+    # Nothing is known of how an arbitrary module mixes its rows.
+    if saved.axis == "rows" and snapshot.operation != "module":
+        return bad
+    return everything[everything < snapshot.live_rows] if saved.axis == "rows" else everything
+
+
+def _bad_live_blocks(snapshot: Snapshot) -> set[int]:
+    pages, blocks = snapshot.tensors["kv_cache"].tensor, set()
+    try:
+        requests = list(paged_requests(snapshot, snapshot.held_bad_rows()))
+    except UnavailableError:
+        return set()
+    for request in requests:
+        for index, (block, place) in enumerate(zip(request.blocks, request.places, strict=True)):
+            live = request.length - index * snapshot.scalars["page_size"]
+            if place is not None and non_finite(pages[place, :live]).any():
+                blocks.add(block)
+    return blocks

@@ -1,0 +1,66 @@
+"""Tells a true value beyond the dtype's range from a kernel's mistake."""
+
+import torch
+
+from nanprobe import reference
+from nanprobe.diagnosis.damage import pieces
+from nanprobe.incident.snapshot import Saved, Snapshot
+from nanprobe.numerics.formats import FLOATS, dtype_name
+
+_ROWS = 8  # the reference runs inside the worker, so it gets only a few
+_NEAR = 8  # a peak within this factor of the limit is pressing against it
+
+
+def examine(snapshot: Snapshot) -> tuple[bool, list[str]]:
+    """Whether the fault is an overflow, and why. The operands are known to be finite."""
+    rows = snapshot.held_bad_rows()
+    outputs = [
+        each for each in snapshot.with_role("output").values() if each.tensor.dtype in FLOATS
+    ]
+    if not outputs or not len(rows):
+        return False, []
+    dtype = outputs[0].tensor.dtype
+    limit = torch.finfo(dtype).max
+    ceiling = f"the {dtype_name(dtype)} limit of {limit:.5g}"
+    try:
+        stages = reference.evaluate(snapshot, rows[:_ROWS])
+        if not stages["output"].isfinite().all():  # bfloat16 shares float32's range
+            stages = reference.evaluate(snapshot, rows[:_ROWS], torch.float64)
+    except reference.UnavailableError:
+        return _from_magnitudes(snapshot, outputs, rows, limit, ceiling)
+    for name, values in stages.items():
+        peak = float(values.abs().max())
+        if limit < peak < torch.inf:
+            return True, [f"In the reference, {name} reaches {peak:.5g}, beyond {ceiling}."]
+    if stages["output"].isfinite().all():
+        return False, ["The reference gives finite values, within range, for the first bad rows."]
+    return False, ["The reference is non-finite too: the formula has no value for these operands."]
+
+
+def _from_magnitudes(
+    snapshot: Snapshot, outputs: list[Saved], rows: torch.Tensor, limit: float, ceiling: str
+) -> tuple[bool, list[str]]:
+    """Without a reference: an overflow has neighbours near the limit, and a stray Inf has none."""
+    guess = "This rests on magnitudes, since no reference could run."
+    peak, has_inf, has_nan = _survey(outputs, rows)
+    input_peak = _survey(list(snapshot.with_role("input").values()), rows)[0]
+    if max(peak, input_peak) * _NEAR >= limit and (has_inf or input_peak * _NEAR >= limit):
+        reach = max(peak, input_peak)
+        return True, [f"Finite values in those rows reach {reach:.5g}, near {ceiling}. {guess}"]
+    if has_inf and not has_nan and peak == 0 and limit < 1e5 and input_peak**2 * _NEAR >= limit:
+        return True, [f"Inputs of up to {input_peak:.5g} gave only Inf, past {ceiling}. {guess}"]
+    if limit < 1e5:
+        return False, [f"No reference could run, so a value inside it may have passed {ceiling}."]
+    return False, []
+
+
+def _survey(tensors: list[Saved], rows: torch.Tensor) -> tuple[float, bool, bool]:
+    """The largest finite magnitude, and whether there is any Inf and any NaN."""
+    peak, has_inf, has_nan = 0.0, False, False
+    for saved in tensors:
+        for _, raw in pieces(saved, rows):
+            values = raw if raw.dtype == torch.float64 else raw.float()
+            has_inf |= bool(values.isinf().any())
+            has_nan |= bool(values.isnan().any())
+            peak = max(peak, float(values.nan_to_num(0, 0, 0).abs().max()))
+    return peak, has_inf, has_nan

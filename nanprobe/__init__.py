@@ -1,3 +1,33 @@
-"""A flight recorder for NaN and Inf in LLM serving."""
+"""A flight recorder for NaN and Inf in LLM serving.
 
+The names in `__all__` are the public Python interface. Every submodule is private.
+"""
+
+# vLLM imports this in each of its processes, also when tracing is off. So torch waits until asked.
+import os
+from typing import TYPE_CHECKING
+
+from nanprobe.errors import NanprobeError
+
+if TYPE_CHECKING:
+    import torch
+
+    from nanprobe.tracer.attach import Attachment
+
+__all__ = ["NanprobeError", "attach"]
 __version__ = "0.1.0"
+
+
+def attach(
+    model: "torch.nn.Module",
+    directory: str | os.PathLike[str] | None = None,
+    level: str | None = None,
+) -> "Attachment":
+    """Trace a model until the `with` block ends. One top-level forward is one step.
+
+    `directory` and `level` default to the settings `dir` and `level`, so to `standard` unless the
+    environment says otherwise. Raises `NanprobeError` if a setting is wrong.
+    """
+    from nanprobe.tracer.attach import Attachment
+
+    return Attachment(model, directory, level)

@@ -1,0 +1,1 @@
+"""Sites, steps, forward hooks and the background writer. Knows no engine."""

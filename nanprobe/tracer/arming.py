@@ -1,0 +1,49 @@
+"""Decides when the arena is offered again, and to which sites.
+
+One program copies the operands while every rank waits, so snapshots are rationed. The writer
+only reports here. The serving thread acts on it between steps: an arena re-armed in mid-step
+would go to a victim.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+_BURST = 8  # snapshots that may follow each other at once
+_FIRST_MUTE_SECONDS = 1.0
+_LONGEST_MUTE_SECONDS = 300.0
+
+
+class Arming:
+    def __init__(self, interval: float) -> None:
+        self._interval = interval
+        self._armed = 1
+        self._drained = 0
+        self._paid_until = float("-inf")
+        self._repeating: deque[int] = deque()
+        self._muted_until: dict[int, float] = {}
+        self._mute_seconds: dict[int, float] = {}
+
+    def drained(self, generation: int, repeating_site: int | None = None) -> None:
+        """For the writer. Name the site if its snapshot told nothing new."""
+        if repeating_site is not None:
+            self._repeating.append(repeating_site)
+        self._drained = generation
+
+    def generation(self, now: float) -> int:
+        """The generation to arm in the next step."""
+        if self._drained == self._armed and now >= self._paid_until - (_BURST - 2) * self._interval:
+            self._paid_until = max(self._paid_until, now) + self._interval
+            self._armed += 1
+        return self._armed
+
+    def mute_changes(self, now: float) -> Iterator[tuple[int, bool]]:
+        """Mutes lapse, ever more slowly, so a new cause at a noisy site is found in the end."""
+        while self._repeating:
+            site = self._repeating.popleft()
+            seconds = self._mute_seconds.get(site, _FIRST_MUTE_SECONDS)
+            self._mute_seconds[site] = min(2 * seconds, _LONGEST_MUTE_SECONDS)
+            self._muted_until[site] = now + seconds
+            yield site, True
+        for site in [site for site, until in self._muted_until.items() if until <= now]:
+            del self._muted_until[site]
+            yield site, False

@@ -1,0 +1,104 @@
+"""The checks of `nanprobe doctor`. None imports vLLM."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from nanprobe import settings as settings_module
+from nanprobe.device import ops
+from nanprobe.device.link import Link
+from nanprobe.device.selftest import Forward, self_test
+from nanprobe.errors import SettingsError
+from nanprobe.settings import Settings
+from nanprobe.tracer.environment import describe_environment
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str  # ok, warning, failed or skipped
+    detail: str
+
+
+def run_checks() -> Iterator[Check]:
+    try:
+        settings = settings_module.load()
+    except SettingsError as error:
+        settings = Settings()
+        yield Check("settings", "failed", str(error))
+        yield Check("folder", "skipped", "the settings are wrong")
+    else:
+        if settings_module.is_on():
+            yield Check("settings", "ok", f"level {settings.level}")
+        else:
+            yield Check("settings", "warning", "tracing is off here; set NANPROBE=1 for the server")
+        problem = folder_problem(settings.dir)
+        yield Check(
+            "folder", "failed" if problem else "ok", problem or f"{settings.dir} is writable"
+        )
+    yield _registration()
+    yield _allow_list()
+    yield from _self_tests(settings)
+
+
+def folder_problem(folder: Path) -> str | None:
+    """Creates the folder if need be."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return f"{folder} cannot be written ({error.strerror}); set NANPROBE_DIR to one that can"
+    return None
+
+
+def _registration() -> Check:
+    if not metadata.entry_points(group="vllm.general_plugins", name="nanprobe"):
+        return Check("plugin", "failed", "not registered; install nanprobe, do not just copy it")
+    try:
+        return Check("plugin", "ok", f"registered, beside vLLM {metadata.version('vllm')}")
+    except metadata.PackageNotFoundError:
+        return Check("plugin", "ok", "registered; vLLM is not installed here")
+
+
+def _allow_list() -> Check:
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is None:
+        return Check("VLLM_PLUGINS", "ok", "not set, so vLLM loads every plugin")
+    if "nanprobe" in allowed.split(","):  # vLLM does not strip spaces either
+        return Check("VLLM_PLUGINS", "ok", "names nanprobe")
+    return Check("VLLM_PLUGINS", "failed", f"{allowed!r} leaves nanprobe out; add it, or unset it")
+
+
+def _self_tests(settings: Settings) -> Iterator[Check]:
+    has_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+    for name, prepare in (("eager", None), ("compiled", _compiled), ("cuda graph", _captured)):
+        if prepare is _captured and not has_gpu:
+            yield Check(name, "skipped", "there is no GPU here")
+            continue
+        try:
+            kernels = ops.choose_kernels(settings.kernels, device)
+            self_test(Link(device), kernels, prepare)
+        except Exception as error:
+            yield Check(name, "failed", f"{type(error).__name__}: {error}")
+        else:
+            where = describe_environment(device)["device"]
+            yield Check(name, "ok", f"the {kernels} kernels found a planted NaN on {where}")
+
+
+def _compiled(forward: Forward, values: torch.Tensor) -> Callable[[], object]:
+    return functools.partial(torch.compile(forward, fullgraph=True), values)
+
+
+def _captured(forward: Forward, values: torch.Tensor) -> Callable[[], object]:
+    forward(values)  # loads the kernels, which a capture may not do
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        forward(values)
+    return graph.replay

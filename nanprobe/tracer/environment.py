@@ -1,0 +1,49 @@
+"""Describes the software and hardware, and names no host or person."""
+
+import contextlib
+import hashlib
+import platform
+import re
+import uuid
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import nanprobe
+
+_PACKAGES = ("vllm", "flashinfer-python", "triton", "transformers")
+
+
+def describe_environment(device: torch.device) -> dict[str, Any]:
+    versions = {"nanprobe": nanprobe.__version__, "python": platform.python_version()}
+    versions["torch"] = str(torch.__version__)
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    # A boot id is random and is shared by a host's containers. A hashed name could be guessed.
+    host = _read("/proc/sys/kernel/random/boot_id") or str(uuid.getnode())
+    driver = re.search(r"\d+\.\d+(\.\d+)?", _read("/proc/driver/nvidia/version"))
+    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    gpu = properties(device) if properties else None
+    return {
+        "versions": versions,
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+        "driver": driver[0] if driver else None,
+        "device": getattr(gpu, "name", device.type),
+        "host_id": _salted(host),
+        "gpu_id": _salted(str(gpu.uuid)) if gpu is not None and hasattr(gpu, "uuid") else None,
+    }
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def _salted(identity: str) -> str:
+    return hashlib.sha256(f"nanprobe:{identity}".encode()).hexdigest()[:12]

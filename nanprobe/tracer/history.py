@@ -1,0 +1,69 @@
+"""The last few hundred steps, kept raw until an incident asks for them."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nanprobe.device import layout
+from nanprobe.device.ledger import decode_peaks
+from nanprobe.incident.timeline import Table, Timeline
+from nanprobe.tracer.site import Site, layer_index
+from nanprobe.tracer.step import Step
+
+_EVENTS = 256
+_STEP_COLUMNS = ("step", "time", "tokens", "padded_tokens", "requests", "longest_kv", "graph_mode")
+_Entry = tuple[tuple[int, float, int, int, int, int, str], NDArray[np.int64]]
+_Event = tuple[int, float, str, str]
+
+
+@dataclass(frozen=True)
+class Past:
+    """History as it stood at one moment."""
+
+    entries: tuple[_Entry, ...]
+    events: tuple[_Event, ...]
+
+    def to_timeline(self, sites: Sequence[Site]) -> Timeline:
+        words = np.stack([words for _, words in self.entries])
+        layers = [layer_index(site.name) for site in sites]
+        rows = [
+            (site.name, site.kind, -1 if layer is None else layer)
+            for site, layer in zip(sites, layers, strict=True)
+        ]
+        return Timeline(
+            steps=_table(_STEP_COLUMNS, [row for row, _ in self.entries]),
+            sites=_table(("name", "kind", "layer"), rows),
+            events=_table(("step", "time", "name", "detail"), self.events),
+            activity={
+                "peak": decode_peaks(words[..., layout.SITE_PEAK]),
+                "order": words[..., layout.SITE_ORDER].astype(np.int32),
+            },
+        )
+
+
+class History:
+    def __init__(self, steps: int) -> None:
+        self._entries: deque[_Entry] = deque(maxlen=steps)
+        self._events: deque[_Event] = deque(maxlen=_EVENTS)
+        self.add_event(0, "start")
+
+    def add_step(self, step: Step, site_words: NDArray[np.int64]) -> None:
+        batch = step.batch
+        shape = int(batch.query_lens.sum()), batch.padded_tokens, len(batch.request_ids)
+        longest = int(batch.kv_lens.max(initial=0))
+        row = (step.number, step.time, *shape, longest, batch.graph_mode)
+        self._entries.append((row, site_words))
+
+    def add_event(self, after_step: int, name: str, detail: str = "") -> None:
+        self._events.append((after_step, time.time(), name, detail))
+
+    def freeze(self) -> Past:
+        return Past(tuple(self._entries), tuple(self._events))
+
+
+def _table(names: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:
+    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))

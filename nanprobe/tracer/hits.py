@@ -1,0 +1,69 @@
+"""Turns a step's ledger into hits: for each request, the first site at which it went bad."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nanprobe.device import layout
+from nanprobe.device.ledger import read_hits
+from nanprobe.tracer.site import Site
+from nanprobe.tracer.step import Hit, Step, StepBatch
+
+_REMEMBERED_STEPS = 256  # a poisoned request that is absent for this long has finished
+_MAX_RUNS = 8  # each costs a launch
+
+
+class HitFinder:
+    """Remembers the requests that were hit, since their KV cache stays bad until they end."""
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self._sites = sites
+        # Request id to the step when last seen. Replaced, never changed: two threads read it.
+        self._poisoned: dict[str, int] = {}
+
+    def poisoned_runs(self, batch: StepBatch) -> list[tuple[int, int]]:
+        """Ranges of places in the batch. For the serving thread."""
+        poisoned = self._poisoned
+        if not poisoned:
+            return []
+        flags = [False, *(name in poisoned for name in batch.request_ids), False]
+        edges = np.flatnonzero(np.diff(flags)).tolist()
+        return list(zip(edges[::2], edges[1::2], strict=True))[:_MAX_RUNS]
+
+    def find(self, step: Step, page: NDArray[np.int64], orders: NDArray[np.int64]) -> list[Hit]:
+        hits = list(self._hits(step, page, orders)) if page[layout.LAST_HIT] else []
+        if step.batch.row_starts is None:
+            return hits[:1]
+        if hits or self._poisoned:
+            self._remember(step, hits)
+        return hits
+
+    def _hits(
+        self, step: Step, page: NDArray[np.int64], orders: NDArray[np.int64]
+    ) -> Iterator[Hit]:
+        bad_so_far: set[int] = set()
+        earlier = None
+        for found in read_hits(page):
+            site, order = self._sites[found.site], int(orders[found.site])
+            owners = step.batch.requests_of(found, page[layout.MARKS_SIZE + found.space])
+            # Attention carries a bad row to the later rows of its request. Those are victims.
+            fresh = [place for place in owners if place not in bad_so_far]
+            if not fresh:
+                continue
+            bad_so_far.update(fresh)
+            news = fresh
+            if site.expects_poison or found.flags & layout.BAD_INPUT:
+                news = [at for at in fresh if step.batch.request_ids[at] not in self._poisoned]
+            before = np.flatnonzero(orders == orders[orders < order].max(initial=0))
+            clean = self._sites[before[0]].name if order > 1 else None
+            yield Hit(step, site, found, order, news or fresh, clean, earlier, not news)
+            if news:
+                earlier = earlier or site.name
+
+    def _remember(self, step: Step, hits: list[Hit]) -> None:
+        names, oldest = step.batch.request_ids, step.number - _REMEMBERED_STEPS
+        poisoned = {name: seen for name, seen in self._poisoned.items() if seen > oldest}
+        present = [name for name in names if name in poisoned]
+        present += [names[place] for hit in hits for place in hit.affected]
+        self._poisoned = poisoned | dict.fromkeys(present, step.number)

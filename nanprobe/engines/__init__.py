@@ -1,0 +1,1 @@
+"""All knowledge of a running engine lives here."""

@@ -1,0 +1,48 @@
+"""The level `deep`: every linear layer and leaf module outside the opaque ops."""
+
+from typing import Any
+
+from nanprobe.engines.vllm.mlp import OPERANDS, is_unquantized
+from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.traced import ForwardWatcher, GemmWatcher
+from nanprobe.errors import log
+from nanprobe.tracer.site import Site
+
+# These run on rows that are not the batch's tokens, or on another stream.
+_OTHER_ROWS = ("kv_b_proj", "shared_expert", "indexer", "lm_head", "logits_processor", "rotary")
+
+
+def watch(plan: Plan) -> None:
+    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+    from vllm.model_executor.layers.linear import LinearBase
+
+    log.warning("nanprobe: the level deep reads inside fusion patterns, and may slow serving.")
+    modules = list(plan.modules())
+    opaque = [each for _, each in modules if isinstance(each, AttentionLayerBase | MoERunner)]
+    inside = {part for each in opaque for part in each.modules()}
+    routers = {each.gate for each in opaque if isinstance(each, MoERunner)}
+    is_sharded = getattr(plan.config.parallel_config, "use_sequence_parallel_moe", False)
+    if is_sharded:
+        plan.skip("the submodules", "sequence parallelism spreads their rows over ranks")
+        return
+    for path, module in modules:
+        if any(name in path for name in _OTHER_ROWS) or (
+            module in inside and module not in routers
+        ):
+            continue
+        if isinstance(module, LinearBase) and module not in routers:
+            watcher = GemmWatcher(module)
+            watcher.site, watcher.holds_input = _site(plan, path, module, "linear"), True
+        elif next(module.children(), None) is None and type(module).__name__ != "PPMissingLayer":
+            ForwardWatcher(module).site = _site(plan, path, module, "module")
+
+
+def _site(plan: Plan, path: str, module: Any, kind: str) -> Site:
+    is_linear = kind == "linear"
+    backend = type(module.quant_method if is_linear else module).__name__
+    operation = "linear" if is_linear and is_unquantized(module) else "module"
+    site = Site(path, kind, backend, operation, OPERANDS)
+    if "embed" not in path:  # far larger than the arena, and only one row of it matters
+        site.weights = lambda _: dict(module.named_parameters())
+    return plan.add(site, traced=True)

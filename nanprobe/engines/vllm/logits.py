@@ -1,0 +1,65 @@
+"""The last hidden states and the logits. Both lie outside compiled code and graphs."""
+
+from typing import Any
+
+import torch
+
+from nanprobe.device import layout
+from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.vllm.plan import Plan
+from nanprobe.tracer.site import Site
+
+# Nothing is computed at this site, so what it scans is its input.
+_HIDDEN = OperandTable(
+    Operand(name, "input", rule=layout.FINITE) for name in ("hidden_states", "residual")
+)
+_LOGITS = OperandTable(
+    [
+        Operand("output", "output", rule=layout.CANDIDATES),
+        Operand("input", "input", rule=layout.FINITE),
+    ]
+)
+
+
+def watch(plan: Plan) -> None:
+    with plan.seam("final_hidden_states"):
+        _watch_hidden_states(plan)
+    if plan.runner.is_last_pp_rank and not getattr(plan.runner, "is_pooling_model", False):
+        with plan.seam("logits"):
+            _watch_logits(plan)
+
+
+def _watch_hidden_states(plan: Plan) -> None:
+    runner = plan.runner
+    name = "final_hidden_states" if runner.is_last_pp_rank else "stage_output"
+    backend = type(plan.model).__name__
+    site = plan.add(
+        Site(name, "module", backend, "hidden_states", _HIDDEN, expects_poison=True, group=name)
+    )
+
+    def probe(result: Any, *_: Any, **__: Any) -> None:
+        if sent := getattr(result, "tensors", None):  # on its way to the next pipeline stage
+            site.probe({name: sent.get(name) for name in _HIDDEN.codes})
+        elif result is None and (state := runner.execute_model_state) is not None:
+            site.probe({"hidden_states": state.hidden_states})
+
+    observe(runner, "execute_model", after=probe)
+
+
+def _watch_logits(plan: Plan) -> None:
+    runner = plan.runner
+    if getattr(runner, "batch_sharder", None) is not None:
+        plan.skip("logits", "batch-sharded sampling gives each rank its own rows")
+        return
+    heads = [module for path, module in plan.modules() if path.endswith("lm_head")]
+    backend = type(getattr(heads[0], "quant_method", heads[0]) if heads else plan.model).__name__
+    site = Site("logits", "logits", backend, "logits", _LOGITS, layout.LOGITS, group="logits")
+    site.expects_poison = True
+    plan.add(site)
+
+    def probe(logits: torch.Tensor, hidden_states: torch.Tensor) -> None:
+        site.probe({"output": logits, "input": hidden_states})
+
+    # Not `compute_logits`: prompt logprobs call that again, on other rows.
+    observe(runner.model_state, "compute_sample_logits", after=probe)

@@ -1,0 +1,61 @@
+"""Dense MLPs: the only sites at `standard` that lie in compiled code.
+
+A second reader inside one of vLLM's fusion patterns would stop the match. So the probe takes the
+last GEMM's result before its all-reduce, never the activation, and never a norm's output that is
+about to be quantised.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from nanprobe.device import layout
+from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.traced import ForwardWatcher, GemmWatcher
+from nanprobe.tracer.site import Site
+
+OPERANDS = OperandTable(
+    [Operand("output", "output", rule=layout.FINITE), Operand("input", "input", rule=layout.FINITE)]
+)
+
+
+def watch(plan: Plan) -> None:
+    modules = dict(plan.modules())
+    for path, mlp in _dense_mlps(modules):
+        with plan.seam(path):
+            _watch(plan, path, mlp, modules[path.rpartition(".")[0]])
+
+
+def is_unquantized(linear: Any) -> bool:
+    return type(linear.quant_method).__name__ == "UnquantizedLinearMethod"
+
+
+def _dense_mlps(modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+    for path, module in modules.items():
+        is_mlp = path.endswith((".mlp", ".feed_forward", ".ffn"))
+        if is_mlp and not any(isinstance(each, MoERunner) for each in module.modules()):
+            yield path, module
+
+
+def _watch(plan: Plan, path: str, mlp: Any, decoder_layer: Any) -> None:
+    from vllm.model_executor.layers.linear import LinearBase
+
+    linears = [each for each in mlp.modules() if isinstance(each, LinearBase)]
+    first, last = linears[0], linears[-1]
+    # With another activation, or with quantised weights, the reference would be a guess.
+    is_gated = hasattr(mlp, "gate_up_proj") and type(mlp.act_fn).__name__ == "SiluAndMul"
+    operation = "gated_mlp" if is_gated and all(map(is_unquantized, linears)) else "mlp"
+    site = Site(path, "module", type(last.quant_method).__name__, operation, OPERANDS, group=path)
+    site.weights = lambda _: dict(mlp.named_parameters())
+    plan.add(site, traced=True)
+
+    down = GemmWatcher(last)
+    down.site = site
+    if is_unquantized(first):
+        up = GemmWatcher(first)
+        up.held, up.holds_input = down.held, True
+    elif norm := getattr(decoder_layer, "post_attention_layernorm", None):
+        ForwardWatcher(norm).residual_to = down.held  # bad exactly when the norm's input is
+        site.scalars = {"input_is": "residual"}

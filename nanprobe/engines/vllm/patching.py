@@ -1,0 +1,49 @@
+"""Wrappers that watch a call and can never change it.
+
+vLLM's result and exceptions pass through untouched. An observer's exceptions are logged.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from nanprobe.errors import log_failure
+
+Observer = Callable[..., None]
+
+
+def observe(
+    target: object,
+    name: str,
+    *,
+    before: Observer | None = None,
+    after: Observer | None = None,
+    always: Callable[[], None] | None = None,
+) -> None:
+    """`before` gets the call's arguments, and `after` the result and then the arguments.
+
+    Observers name their parameters as vLLM does, since it may pass any of them by keyword.
+    Raises AttributeError if this vLLM has no such seam.
+    """
+    original = getattr(target, name)
+
+    def call(observer: Observer, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            observer(*args, **kwargs)
+        except Exception:
+            log_failure(f"the wrapper of {name}")
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if before:
+            call(before, *args, **kwargs)
+        try:
+            result = original(*args, **kwargs)
+            if after:
+                call(after, result, *args, **kwargs)
+            return result
+        finally:
+            if always:
+                call(always)
+
+    setattr(target, name, wrapper)

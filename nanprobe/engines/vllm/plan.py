@@ -1,0 +1,48 @@
+"""The sites of one worker, and the gaps between them, as the seams find them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from nanprobe.incident.record import Unwatched
+from nanprobe.tracer.site import Site
+
+
+class Plan:
+    def __init__(self, worker: Any) -> None:
+        self.runner, self.config = worker.model_runner, worker.vllm_config
+        self.model: nn.Module = worker.get_model()
+        self.sites: list[Site] = []
+        self.gaps: list[Unwatched] = []
+        self.traced: list[Site] = []  # those that torch.compile sees
+        self.is_serving = False
+
+    def add(self, site: Site, *, traced: bool = False) -> Site:
+        self.sites.append(site)
+        if traced:
+            self.traced.append(site)
+        return site
+
+    def skip(self, site: str, reason: str) -> None:
+        self.gaps.append(Unwatched(site, reason))
+
+    @contextlib.contextmanager
+    def seam(self, site: str) -> Iterator[None]:
+        """If this vLLM lacks what the block needs, the site is listed as unwatched."""
+        count = len(self.sites)
+        try:
+            yield
+        except Exception as error:
+            for broken in self.sites[count:]:
+                broken.group = None  # one report is enough
+            self.skip(site, f"this vLLM does not have the seam that nanprobe expects ({error})")
+
+    def modules(self) -> Iterator[tuple[str, Any]]:
+        """The language model's modules. A vision tower's rows are not the batch's tokens."""
+        language = self.model
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            language = self.runner.get_model().get_language_model()
+        inside = set(language.modules())
+        return ((path, module) for path, module in self.model.named_modules() if module in inside)

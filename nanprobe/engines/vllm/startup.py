@@ -1,0 +1,88 @@
+"""Finds a worker's sites and starts its tracer.
+
+This runs right after `load_model`: weights are final, nothing is compiled yet, and memory taken
+now lies outside the sleep pool and is counted before vLLM sizes its KV cache.
+"""
+
+import sys
+from typing import Any
+
+from nanprobe.device.link import Link
+from nanprobe.engines.vllm import (
+    attention,
+    batch,
+    compile_cache,
+    deep,
+    lifecycle,
+    logits,
+    mlp,
+    moe,
+)
+from nanprobe.engines.vllm.identity import identify
+from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.vllm.plan import Plan
+from nanprobe.errors import log
+from nanprobe.settings import Settings
+from nanprobe.tracer.checks import folder_problem
+from nanprobe.tracer.tracer import Tracer
+
+
+def start(worker: Any, settings: Settings) -> Tracer | None:
+    """Returns None, with the reason in the log, if the server has to go on untraced."""
+    plan = None
+    try:
+        plan = Plan(worker)
+        return _start(worker, plan, settings)
+    except Exception:
+        for site in plan.sites if plan else ():
+            site.bind(-1, None)
+        log.exception("nanprobe: tracing is off, and nothing is watched: %s", sys.exception())
+        return None
+
+
+def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
+    batch.require_seams(plan.runner)
+    if settings.level != "light":
+        _watch_layers(plan, settings.level)
+    logits.watch(plan)
+    compile_cache.separate(plan, settings)
+    identity = identify(worker, settings)
+    rows = batch.row_capacities(plan.runner)
+    tracer = Tracer(settings, Link(worker.device), plan.sites, rows, identity, plan.gaps)
+    batch.follow_steps(plan, tracer)
+    lifecycle.follow(worker, tracer)
+
+    def on_warm(*_: Any) -> None:
+        if plan.is_serving:
+            return
+        tracer.check_warm_up()
+        plan.is_serving = True
+        tracer.note("warm_up")
+        if problem := folder_problem(settings.dir):  # better learnt now than after the fault
+            log.error("nanprobe: %s.", problem)
+        log.info(
+            "nanprobe: tracing is on at level %s on rank %d: %d sites, %d unwatched. "
+            "Incidents go to %s",
+            settings.level,
+            identity.rank,
+            len(plan.sites),
+            len(tracer.coverage.unwatched()),
+            settings.dir,
+        )
+
+    observe(worker, "compile_or_warm_up_model", after=on_warm)
+    return tracer
+
+
+def _watch_layers(plan: Plan, level: str) -> None:
+    parallel = plan.config.parallel_config
+    if getattr(parallel, "use_ubatching", False):
+        plan.skip("the layers", "micro-batches run them twice in a step, on other rows")
+    elif getattr(parallel, "prefill_context_parallel_size", 1) > 1:
+        plan.skip("the layers", "prefill context parallelism spreads their rows over ranks")
+    else:
+        for name, watch in (("attention", attention.watch), ("MoE", moe.watch)):
+            with plan.seam(name):
+                watch(plan)
+        with plan.seam("dense layers"):
+            (deep.watch if level == "deep" else mlp.watch)(plan)

@@ -1,0 +1,5 @@
+"""`python -m nanprobe`."""
+
+from nanprobe.cli import main
+
+main(prog_name="nanprobe")

@@ -1,0 +1,38 @@
+"""The `nanprobe` command. Commands import torch only once they need it."""
+
+from typing import Any
+
+import click
+
+import nanprobe
+from nanprobe.cli.doctor import doctor
+from nanprobe.cli.listing import list_command
+from nanprobe.cli.replay import replay
+from nanprobe.cli.show import show
+from nanprobe.errors import NanprobeError
+from nanprobe.reports.text import printable
+
+
+class _Commands(click.Group):
+    """The one place where errors become exit codes."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except NanprobeError as error:
+            click.echo(f"Error: {printable(error)}", err=True)
+            ctx.exit(2)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[list_command, show, replay, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(nanprobe.__version__, prog_name="nanprobe")
+def main() -> None:
+    """Read and replay the incidents that a server wrote under NANPROBE=1.
+
+    PATH is an incident's folder, a snapshot file, or a folder of incidents. It defaults to the
+    folder that the server would use with the same environment.
+    """

@@ -1,0 +1,52 @@
+"""What the commands share: the PATH argument and JSON output."""
+
+import json
+from pathlib import Path
+
+import click
+
+from nanprobe import settings
+from nanprobe.errors import IncidentError
+from nanprobe.incident.store import find_incidents
+from nanprobe.reports.text import printable
+from nanprobe.triage.ranks import Event, merge_ranks
+
+path_argument = click.argument("path", required=False, type=click.Path(path_type=Path))
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+NOTHING_SEEN = "no non-finite value was recorded at the watched sites"
+
+
+def note(text: str) -> None:
+    """On stderr, so that stdout holds the result alone."""
+    click.echo(printable(text), err=True)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def load_events(path: Path | None) -> tuple[Path, list[Event]]:
+    if path is None:
+        path = settings.load().dir
+        if not path.exists():  # the default folder, before any server has used it
+            return path, []
+    found = find_incidents(path)
+    if found.skipped and not found.incidents:
+        raise IncidentError(found.skipped[0])
+    for reason in found.skipped:
+        note(f"Skipped: {reason}")
+    return path, merge_ranks(found.incidents)
+
+
+def load_earliest(path: Path | None) -> Event:
+    path, events = load_events(path)
+    if not events:
+        raise IncidentError(
+            f"{path} holds no incident: {NOTHING_SEEN}, or the server writes elsewhere. "
+            "Its log line 'nanprobe: tracing is on' names the folder."
+        )
+    event = events[0]
+    if event.origin.path != path and path.is_dir():
+        count = f"{len(events)} incident{'s' * (len(events) > 1)}"
+        note(f"Taking the earliest origin of {count} in {path}.")
+    return event

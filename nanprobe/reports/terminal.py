@@ -1,0 +1,126 @@
+"""Terminal output. Every string goes in as `Text`, so none is read as markup."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from nanprobe.incident.record import Record
+from nanprobe.incident.summary import kv_lengths, summarize
+from nanprobe.reports.text import printable
+from nanprobe.triage.ranks import Event
+
+if TYPE_CHECKING:
+    from nanprobe.replay import Replay
+
+_OTHER_REQUESTS = 8
+_AFFECTED_REQUESTS = 32
+_UNWATCHED = 6
+
+
+def print_event(event: Event) -> None:
+    record = event.origin.record
+    _line(summarize(record), "bold")
+    _facts(_event_facts(event))
+    _section("Evidence", record.evidence)
+    _requests(record)
+    gaps = [f"{each.site}: {each.reason}" for each in record.unwatched]
+    more = [f"and {len(gaps) - _UNWATCHED} more"] if len(gaps) > _UNWATCHED else []
+    _section("Not watched", gaps[:_UNWATCHED] + more)
+    if event.origin.snapshot_path:
+        _line("")
+        _line(f"Next: nanprobe replay {shlex.quote(str(event.origin.snapshot_path))}")
+
+
+def print_events(events: Sequence[Event]) -> None:
+    rows = []
+    for event in events:
+        record = event.origin.record
+        site = record.origin
+        ranks = f"{site.rank}" + (f" (+{len(event.members) - 1})" if event.members[1:] else "")
+        layer = "-" if site.layer is None else site.layer
+        shape = kv_lengths(record), record.repeats.count
+        rows.append((record.id, record.cause, layer, site.kind, site.backend, ranks, *shape))
+    _table(("incident", "cause", "layer", "kind", "backend", "rank", "KV length", "repeats"), rows)
+
+
+def print_replay(record: Record, result: "Replay") -> None:
+    details = result.reference_details
+    _line(result.conclusion, "bold")
+    facts = [("incident", record.id), ("recorded", summarize(record))]
+    facts.append(("reference", result.reference))
+    if details.verdict != "unavailable":
+        facts.append(
+            ("rows", f"{details.rows:,} run in float32, {details.bad_rows:,} recorded bad")
+        )
+    if details.relative_error is not None:
+        facts.append(("agreement", f"relative error {details.relative_error:.2g} on finite values"))
+    _facts([*facts, ("native", f"{result.native}: {result.native_reason}")])
+
+
+def _event_facts(event: Event) -> Iterator[tuple[str, object]]:
+    record = event.origin.record
+    origin, batch = record.origin, record.batch
+    yield "cause", record.cause
+    yield "site", origin.site
+    yield "backend", origin.backend
+    yield "rank", origin.rank
+    for label, others in (("also on", event.peers), ("victim", event.victims)):
+        for other in (each.record for each in others):
+            yield label, f"rank {other.origin.rank} at {other.origin.site} ({other.cause})"
+    yield "last clean", record.last_clean_site or "none"
+    yield "step", f"{record.step}, at {record.time}"
+    graph = "no graph" if batch.graph_mode == "none" else f"{batch.graph_mode} graph"
+    yield "tokens", f"{batch.tokens} real, {batch.padded_tokens} with padding; {graph}"
+    if record.repeats.count and record.repeats.recent:
+        yield "repeats", f"{record.repeats.count}, the last at {record.repeats.recent[-1].time}"
+    for link in record.links:
+        yield link.relation.replace("_", " "), link.incident
+    state = record.snapshot.state
+    if state in ("complete", "partial") and not event.origin.snapshot_path:
+        state = "missing from this copy"
+    yield "snapshot", " ".join([state + "." * bool(record.snapshot.notes), *record.snapshot.notes])
+    yield "incident", event.origin.path
+
+
+def _requests(record: Record) -> None:
+    requests = record.batch.requests
+    others = [each for each in requests if not each.affected]
+    shown = record.batch.affected[:_AFFECTED_REQUESTS] + others[:_OTHER_REQUESTS]
+    _line("")
+    _table(
+        ("request", "phase", "query length", "KV length", "hit"),
+        [(r.id, r.phase, r.query_len, r.kv_len, "yes" if r.affected else "no") for r in shown],
+    )
+    if hidden := len(requests) - len(shown):
+        _line(f"and {hidden} more; --json lists them all")
+
+
+def _line(text: str, style: str = "") -> None:
+    # Never wrapped or cropped, so that paths and commands can be copied and searched for.
+    Console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def _facts(facts: Iterable[tuple[str, object]]) -> None:
+    _line("")
+    for label, value in facts:
+        text = Text.assemble((f"{printable(label):<11} ", "dim"), printable(value))
+        Console().print(text, soft_wrap=True)
+
+
+def _section(title: str, lines: Sequence[str]) -> None:
+    if lines:
+        _line("")
+        _line(title, "bold")
+        for line in lines:
+            _line(f"- {line}")
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=10_000).print(table)

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/ready
+
+# Importing vLLM takes more than twice as long without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test quick lint
+
+demo: $(READY)
+	$(BIN)/python tools/demo.py
+
+test: lint
+	$(BIN)/pytest
+
+quick: lint
+	$(BIN)/pytest -m "not engine and not slow"
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+$(READY): pyproject.toml tools/pyproject.toml tools/requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@echo "Installing vLLM and the development tools into $(VENV), about 9 GB."
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint tools/requirements.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -r tools/requirements.txt -e . -e tools
+	touch $@

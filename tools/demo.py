@@ -1,0 +1,115 @@
+"""The main job from end to end: a server, a planted fault, the incident, `show` and `replay`."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
+from pathlib import Path
+
+import click
+from rig import Fault, RigError, Server, checkpoint
+
+_LAYER = 1
+_SHORT_PROMPT = [5, 6, 7]
+_INCIDENT_SECONDS = 120
+
+
+@click.command()
+@click.option("--threshold", default=8192, type=click.IntRange(32, 16_000), show_default=True)
+@click.option("--kernels", default="auto", type=click.Choice(["auto", "torch", "triton"]))
+@click.option("--output", type=click.Path(path_type=Path), help="Default: a new folder in build/.")
+def main(threshold: int, kernels: str, output: Path | None) -> None:
+    """Serve a small Kimi-shaped model whose prefill kernel fails from KV length THRESHOLD up."""
+    if output is None:
+        Path("build").mkdir(exist_ok=True)
+        output = Path(tempfile.mkdtemp(prefix="demo-", dir="build"))
+    incidents = output.absolute() / "incidents"
+    click.echo(
+        "This is real vLLM on a CPU, with stand-ins for its CUDA kernels and random weights.\n"
+        f"The fault is planted: layer {_LAYER}'s FA4 prefill stand-in emits NaN from KV length "
+        f"{threshold} up.\nnanprobe is not told so."
+    )
+    try:
+        _serve(output, incidents, threshold, kernels)
+    except RigError as error:
+        raise click.ClickException(str(error)) from None
+    click.echo("The server is stopped.")
+
+    _heading("4. What broke?")
+    _nanprobe("show", incidents)
+    _heading("5. Is the kernel at fault? Replay the snapshot file by itself.")
+    _nanprobe("replay", Path(shutil.copy(next(incidents.glob("*/snapshot.safetensors")), output)))
+
+
+def _serve(output: Path, incidents: Path, threshold: int, kernels: str) -> None:
+    _heading("1. NANPROBE=1 vllm serve")
+    length = threshold + threshold // 75  # past the threshold, and not at it
+    server = Server(
+        checkpoint("nvfp4", output / "model"),
+        output / "server",
+        env={"NANPROBE": "1", "NANPROBE_DIR": str(incidents), "NANPROBE_KERNELS": kernels},
+        faults=[Fault("prefill", layer=_LAYER, min_kv_len=threshold)],
+        args=["--max-num-batched-tokens", str(length + 16)],
+        progress=_Progress(),
+    )
+    with server, ThreadPoolExecutor(1) as background:
+        _log_line(server, "nanprobe: tracing is on")
+
+        _heading("2. A short request")
+        _request(server, "short", _SHORT_PROMPT, 4, HTTPStatus.OK)
+        if any(incidents.iterdir()):
+            raise click.ClickException("The short request left an incident.")
+        click.echo("It left no incident.")
+
+        _heading(f"3. A request of {length} tokens, while another is being answered")
+        other = background.submit(_request, server, "bystander", _SHORT_PROMPT, 12, HTTPStatus.OK)
+        time.sleep(0.2)
+        prompt = [3 + place * place % 499 for place in range(length)]
+        _request(server, "long", prompt, 4, HTTPStatus.BAD_REQUEST)
+        other.result()
+        _log_line(server, "Next: nanprobe show")
+
+
+def _request(server: Server, name: str, prompt: list[int], tokens: int, expected: int) -> None:
+    status, reply = server.complete(prompt, request_id=name, logprobs=1, max_tokens=tokens)
+    text = reply["choices"][0]["text"] if status == HTTPStatus.OK else reply["error"]["message"]
+    click.echo(f"{name}: HTTP {status} {text!r}")
+    if status != expected:
+        raise click.ClickException(f"HTTP {expected} was expected.")
+
+
+def _log_line(server: Server, text: str) -> None:
+    deadline = time.monotonic() + _INCIDENT_SECONDS
+    while not (lines := [line for line in server.log.splitlines() if text in line]):
+        if time.monotonic() > deadline:
+            raise click.ClickException(f"The server never logged {text!r}:\n{server.log[-4000:]}")
+        time.sleep(0.1)
+    click.echo(f"server log: {lines[0][lines[0].index('nanprobe: ') :]}")
+
+
+def _nanprobe(command: str, path: Path) -> None:
+    click.echo(f"$ nanprobe {command} {path}")
+    subprocess.run([sys.executable, "-m", "nanprobe", command, path], check=True)
+
+
+def _heading(text: str) -> None:
+    click.secho(f"\n{text}", bold=True)
+
+
+class _Progress:
+    """A line every ten seconds."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    def __call__(self, seconds: float) -> None:
+        if seconds >= self._next:
+            self._next += 10
+            click.echo(f"Starting on 127.0.0.1, {seconds:.0f} s so far; it takes about a minute.")
+
+
+if __name__ == "__main__":
+    main()

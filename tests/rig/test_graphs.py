@@ -79,6 +79,13 @@ def test_reading_a_value_fails_the_capture(read):
     assert not torch.cuda.is_current_stream_capturing()
 
 
+def test_host_code_may_read_values_and_is_not_recorded():
+    x, graph = torch.ones(2), graphs.Graph()
+    with graphs.capture(graph):
+        total = graphs.as_host_code(lambda: x.sum().item())()
+    assert (total, graph.names) == (2, [])
+
+
 def test_other_threads_are_not_recorded():
     seen = []
 

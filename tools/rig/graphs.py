@@ -121,6 +121,17 @@ def as_kernel(name: str, kernel: Callable[..., T]) -> Callable[..., T]:
     return recorded
 
 
+def as_host_code(function: Callable[..., T]) -> Callable[..., T]:
+    """Hides from graphs a function whose tensors would be on the host beside a real GPU."""
+
+    @functools.wraps(function)
+    def unrecorded(*args: Any, **kwargs: Any) -> T:
+        with _disable_current_modes():
+            return function(*args, **kwargs)
+
+    return unrecorded
+
+
 def replacements() -> dict[str, Any]:
     """The attributes of `torch.cuda` that the stand-in takes over."""
     return {"CUDAGraph": Graph, "graph": capture, "is_current_stream_capturing": is_capturing}

@@ -39,6 +39,10 @@ def install_graphs() -> None:
     coordinator = import_module("vllm.distributed.parallel_state").GroupCoordinator
     coordinator.graph_capture = lambda self, context=None: contextlib.nullcontext(context)
 
+    # Under capture this checks the replicas' token counts, which live on the host.
+    metadata = import_module("vllm.forward_context").DPMetadata
+    metadata.make = staticmethod(graphs.as_host_code(metadata.make))
+
     # Recorded tensors stay alive here, so an ordinary alias can serve as a weak reference.
     current_platform.import_kernels()
     library = torch.library.Library("_C", "IMPL")

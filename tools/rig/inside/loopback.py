@@ -8,7 +8,7 @@ import socket
 from importlib import import_module
 from typing import Any
 
-from torch.distributed import TCPStore
+from torch._C._distributed_c10d import TCPStore
 
 
 def install() -> None:

@@ -35,6 +35,7 @@ class Fault:
             are not padding.
         part: For "prefill": the call over the new tokens, or those over chunks of context.
         witness: Save the call's arguments and outputs whenever the fault fires.
+        defect: Instead of writing `value`, the leaf computes with this named mistake.
     """
 
     leaf: Leaf
@@ -48,6 +49,7 @@ class Fault:
     row: int = -1
     part: Part = "any"
     witness: bool = False
+    defect: str | None = None
 
     def __post_init__(self) -> None:
         for field, choices in (("leaf", Leaf), ("rows", RowChoice), ("part", Part)):

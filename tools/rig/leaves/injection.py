@@ -101,13 +101,16 @@ class Call:
         real = self._injector.step().real_tokens
         return Rows(live=own[:real], padding=own[real:])
 
+    def has_defect(self, name: str) -> bool:
+        return any(fault.defect == name for fault in self._armed.values())
+
     def corrupt(self, output: Tensor, rows: Rows, part: str = "any") -> list[int]:
         """Fires the faults that apply, and returns the rows that they hit."""
         self.evidence["output"] = output
         hit: list[int] = []
         for key, fault in self._armed.items():
             targets = self._targets(fault, rows, len(output))
-            if not targets or fault.part not in ("any", part):
+            if fault.defect or not targets or fault.part not in ("any", part):
                 continue
             if fault.rows == "chosen" and output.dim() == 3:
                 output[targets, 0] = fault.value

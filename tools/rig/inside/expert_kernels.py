@@ -1,0 +1,57 @@
+"""Swaps the MoE kernels for stand-ins."""
+
+from typing import Any
+
+import torch
+
+from rig.inside.binding import Binder
+from rig.inside.modules import patchable
+from rig.inside.sites import watch_lookup
+from rig.leaves import moe, moe_nvfp4
+
+_LAYERS = "vllm.model_executor.layers"
+
+
+def install(model_config: Any, binder: Binder) -> None:
+    if model_config.is_moe:
+        watch_lookup(
+            patchable(f"{_LAYERS}.fused_moe.runner.moe_runner"), "get_layer_from_name", True
+        )
+        (_nvfp4_experts if model_config.quantization else _triton_experts)(binder)
+
+
+def _triton_experts(binder: Binder) -> None:
+    # The oracle has no list of backends for a platform that it does not know.
+    oracle = patchable(f"{_LAYERS}.fused_moe.oracle.unquantized")
+    oracle._get_priority_backends = lambda config: [oracle.UnquantizedMoeBackend.TRITON]
+    experts = patchable(f"{_LAYERS}.fused_moe.experts.triton_moe")
+    experts.TritonExperts._supports_current_device = staticmethod(lambda: True)
+    experts.invoke_fused_moe_triton_kernel = binder.function(
+        experts.invoke_fused_moe_triton_kernel, "moe_gemm", moe.grouped_gemm, ["compute_type"]
+    )
+    binder.operator(torch.ops._moe_C.moe_align_block_size.default, "moe_sort", moe.sort_by_expert)
+    binder.operator(torch.ops._C.silu_and_mul.default, "moe_activation", moe.silu_and_mul)
+    binder.operator(torch.ops._moe_C.moe_sum.default, "moe", moe.sum_choices)
+
+
+def _nvfp4_experts(binder: Binder) -> None:
+    experts = patchable(f"{_LAYERS}.fused_moe.experts.trtllm_nvfp4_moe", as_cuda=True)
+    experts.has_flashinfer_trtllm_fused_moe = lambda: True
+    # The experts class passes this as a `device=`, where an integer would mean a GPU.
+    patchable("torch.accelerator").current_device_index = lambda: "cpu"
+    binder.operator(torch.ops._C.scaled_fp4_quant.out, "fp4_quantize", moe_nvfp4.quantize_input)
+
+    flashinfer, fused = patchable("flashinfer"), patchable("flashinfer.fused_moe")
+    flashinfer.nvfp4_block_scale_interleave = binder.function(
+        flashinfer.nvfp4_block_scale_interleave, "fp4_swizzle", moe_nvfp4.interleave_scales
+    )
+    hints = ["num_experts", "local_num_experts", "intermediate_size", "tune_max_num_tokens"]
+    fused.trtllm_fp4_block_scale_moe = binder.function(
+        fused.trtllm_fp4_block_scale_moe, "moe", moe_nvfp4.route_and_run, [*hints, "topk_group"]
+    )
+    fused.trtllm_fp4_block_scale_routed_moe = binder.function(
+        fused.trtllm_fp4_block_scale_routed_moe,
+        "moe",
+        moe_nvfp4.run_routed,
+        [*hints, "top_k", "n_group", "topk_group", "routing_method_type"],
+    )

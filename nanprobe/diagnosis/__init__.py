@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nanprobe.diagnosis import damage, operands, overflow
+from nanprobe.diagnosis import damage, operands, overflow, weights
 from nanprobe.incident.snapshot import Snapshot
 
 
@@ -28,7 +28,7 @@ def diagnose(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
         return Finding("unknown", ["The operands were not kept, so they cannot be examined."])
 
     seen = damage.in_outputs(snapshot)
-    if found := operands.bad_weights(snapshot):
+    if found := weights.bad_weights(snapshot):
         return Finding("bad_weight", seen + found)
     if (found := operands.bad_inputs(snapshot)) or sighting.bad_input:
         found = found or ["An input was already non-finite, in a part that was not kept."]

@@ -10,14 +10,6 @@ from nanprobe.reference.base import UnavailableError
 from nanprobe.reference.pages import paged_requests
 
 
-def bad_weights(snapshot: Snapshot) -> list[str]:
-    found = (
-        describe(snapshot, name, torch.arange(len(saved.tensor)))
-        for name, saved in snapshot.with_role("weight").items()
-    )
-    return [f"The parameter {sentence}" for sentence in found if sentence]
-
-
 def bad_inputs(snapshot: Snapshot) -> list[str]:
     names = [name for name in snapshot.with_role("input") if not _overwritten(snapshot, name)]
     return [f"The operand {sentence}" for sentence in _scan(snapshot, names)]

@@ -64,7 +64,7 @@ def write_snapshot(path: Path, snapshot: Snapshot, record: Record) -> None:
         )
         places |= {name: (key, ranges[name][0] - start + lead) for name in names}
     views = {name: _view_of(saved, *places[name]) for name, saved in snapshot.tensors.items()}
-    index = _Index(**dict(vars(snapshot), tensors=views))
+    index = _Index(tensors=views, **_shared(snapshot, Snapshot, "tensors"))
     metadata = {
         RECORD_KEY: record.to_json(),
         SNAPSHOT_KEY: json.dumps(asdict(index), allow_nan=False),
@@ -85,21 +85,21 @@ def read_snapshot(path: Path) -> Snapshot:
         if problem := _problem(view, data):
             raise damaged(path, f"the tensor {name} {problem}")
         tensor = strided_view(data, _DTYPES[view.dtype], view.shape, view.strides, view.offset)
-        tensors[name] = Saved(tensor, **_placement(view))
+        tensors[name] = Saved(tensor, **_shared(view, Saved, "tensor"))
     if not all(0 <= row < 1 << 40 for row in (index.live_rows, *index.bad_rows)):
         raise damaged(path, "a row number is out of range")
-    return Snapshot(**dict(vars(index), tensors=tensors))
+    return Snapshot(tensors=tensors, **_shared(index, Snapshot, "tensors"))
 
 
 def _view_of(saved: Saved, storage: str, offset: int) -> _View:
     tensor = saved.tensor
     geometry = dtype_name(tensor.dtype), list(tensor.shape), list(tensor.stride())
-    return _View(storage, offset, *geometry, **_placement(saved))
+    return _View(storage, offset, *geometry, **_shared(saved, Saved, "tensor"))
 
 
-def _placement(holder: Saved | _View) -> dict[str, Any]:
-    """The fields that the two classes share."""
-    return {name: getattr(holder, name) for name in Saved.__dataclass_fields__ if name != "tensor"}
+def _shared(holder: object, kind: Any, but: str) -> dict[str, Any]:
+    """The fields that are the same in memory and in the file."""
+    return {name: getattr(holder, name) for name in kind.__dataclass_fields__ if name != but}
 
 
 def _problem(view: _View, data: torch.Tensor) -> str | None:

@@ -1,0 +1,131 @@
+"""The same faults, and the same silence, in every way that vLLM can run a model."""
+
+import pytest
+from rig import MODES, Fault
+
+from tests.device.harness import same_bits
+from tests.helpers import affected, blame
+from tests.vllm_plugin.harness import CHUNKED, LONG, MEDIUM, SHORT, snapshot_of
+from tests.vllm_plugin.sync_guard import SyncGuard
+
+DECODE_GRAPH = {"piecewise": "piecewise", "full": "full", "breakable": "full"}
+COMPARED = ("eager", "compiled", "full")  # the other two would cost two more starts
+
+
+@pytest.fixture(scope="module", params=MODES)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def traced(engines, mode):
+    if mode in COMPARED:
+        engines.served(mode, "0")  # so this engine finds a plain run's compile cache
+    # Every row of every step is bad until the engine has started.
+    faults = [Fault(leaf, rows="all") for leaf in ("prefill", "decode", "moe")]
+    with engines.start(mode, "1", faults=faults, fake_requests=True) as traced:
+        traced.at_start = traced.incidents()
+        yield traced
+
+
+def test_start_up_spends_no_incident_and_says_that_tracing_is_on(traced):
+    assert traced.at_start == []
+    [line] = [line for line in traced.engine.log.splitlines() if "nanprobe:" in line]
+    assert "tracing is on at level standard" in line
+    assert " 0 unwatched" in line
+
+
+def test_tokens_and_logprobs_are_those_of_an_untraced_engine(traced, engines, mode):
+    if mode not in COMPARED:
+        pytest.skip("no untraced engine is started in this mode")
+    assert engines.served(mode, "1") == engines.served(mode, "0")
+
+
+def test_nan_in_every_padding_row_raises_nothing(traced, mode):
+    faults = [Fault(leaf, rows="padding", witness=True) for leaf in ("decode", "moe")]
+    _, incidents = traced.run([SHORT, MEDIUM, LONG], *faults)
+    assert incidents == []
+    assert bool(traced.engine.witnesses()) == (mode in DECODE_GRAPH)  # only graphs are padded
+
+
+def test_a_decode_fault_is_kept_bit_for_bit(traced, mode):
+    """The fault fires once. Later steps reuse its buffers, and later requests its blocks."""
+    engine = traced.engine
+    traced.clear()
+    engine.plant(Fault("decode", layer=1, min_kv_len=22, times=1, witness=True))
+    # The arena cannot be read until the device is done with all that.
+    engine.on_workers(lambda worker: worker.nanprobe_tracer._link._epoch_lock.acquire())
+    try:
+        replies = engine.generate([SHORT, LONG, MEDIUM], max_tokens=6)
+        engine.on_workers(_scribble_over_the_cache)
+        engine.generate([CHUNKED, MEDIUM])
+    finally:
+        engine.on_workers(lambda worker: worker.nanprobe_tracer._link._epoch_lock.release())
+
+    [incident], [witness] = traced.incidents(), engine.witnesses()
+    assert blame(incident) == ("attention.decode", 1, "computed")
+    assert incident["origin"]["backend"] == "FLASHINFER_MLA"
+    assert affected(incident) == [replies[1].id]
+    batch = incident["batch"]
+    assert sorted(each["kv_len"] for each in batch["requests"]) == [5, 8, 22]
+    assert (batch["tokens"], batch["padded_tokens"]) == (3, 4 if mode in DECODE_GRAPH else 3)
+    assert batch["graph_mode"] == DECODE_GRAPH.get(mode, "none")
+
+    kept = {name: saved.tensor for name, saved in snapshot_of(incident).tensors.items()}
+    assert same_bits(kept["output"], witness["output"].flatten(0, -3))
+    assert same_bits(kept["block_table"], witness["block_tables"])
+    assert same_bits(kept["seq_lens"], witness["seq_lens"])
+    assert same_bits(kept["kv_cache"], witness["kv_cache"][kept["block_ids"], 0])
+    assert len(kept["block_ids"]) == 4  # one for each request, and the null block
+    query = witness["query"].flatten(0, -3)
+    assert same_bits(kept["query_nope"], query[..., :512])
+    assert same_bits(kept["query_rope"], query[..., 512:])
+
+
+def test_a_prefill_fault_blames_its_request_alone(traced):
+    replies, [incident] = traced.run([SHORT, LONG], Fault("prefill", layer=0, min_kv_len=20))
+    assert blame(incident) == ("attention.prefill", 0, "computed")
+    assert affected(incident) == [replies[1].id]
+    assert (replies[1].text, "!" in replies[0].text) == ("!!!!", False)
+
+
+def test_a_moe_fault(traced):
+    fault = Fault("moe", layer=2, min_kv_len=22, times=1, row=0)
+    _, [incident] = traced.run([LONG, SHORT], fault)
+    assert blame(incident) == ("moe", 2, "computed")
+    assert "TrtLlmNvFp4ExpertsMonolithic" in incident["origin"]["backend"]
+    assert [each["affected"] for each in incident["batch"]["requests"]] == [True, False]
+
+
+def test_the_dense_mlp_is_watched_inside_compiled_code(traced):
+    with traced.bad_weight("model.layers.0.mlp.down_proj.weight"):
+        _, [incident] = traced.run([SHORT], max_tokens=1)
+    assert blame(incident) == ("module", 0, "bad_weight")
+    assert incident["last_clean_site"].startswith("model.layers.0.self_attn")
+    assert incident["unwatched"] == []
+
+
+def test_the_serving_thread_never_reads_a_device_value(traced):
+    def guarded(llm):
+        from vllm import SamplingParams
+
+        prompts = [{"prompt_token_ids": prompt} for prompt in (SHORT, LONG, CHUNKED)]
+        with SyncGuard() as guard:
+            llm.generate(prompts, SamplingParams(max_tokens=8, ignore_eos=True), use_tqdm=False)
+        return guard.syncs, guard.calls
+
+    traced.clear()
+    traced.engine.plant(Fault("decode", layer=0, min_kv_len=22))
+    syncs, calls = traced.engine.on_llm(guarded)
+    assert syncs == []
+    assert calls > 0
+    assert traced.incidents()
+
+
+def _scribble_over_the_cache(worker):
+    import torch
+
+    with torch.inference_mode():
+        for module in worker.get_model().modules():
+            if hasattr(module, "kv_cache"):
+                module.kv_cache.fill_(0.5)

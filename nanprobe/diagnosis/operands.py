@@ -54,10 +54,7 @@ def _rows_read(snapshot: Snapshot, name: str) -> torch.Tensor:
         for _, _, keys in prefill.requests(snapshot, bad):
             read |= (everything >= keys.start) & (everything < keys.stop)
         return everything[read]
-    # Nothing is known of how an arbitrary module mixes its rows.
-    if saved.axis == "rows" and snapshot.operation != "module":
-        return bad
-    return everything[everything < snapshot.live_rows] if saved.axis == "rows" else everything
+    return bad if saved.axis == "rows" else everything
 
 
 def _bad_live_blocks(snapshot: Snapshot) -> set[int]:

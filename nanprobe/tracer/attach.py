@@ -121,7 +121,8 @@ def _batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepBatch:
     if first is not None and first.dim() > 1:
         has_tokens = first.dim() == (3 if first.is_floating_point() else 2)
         count, length = first.shape[0], first.shape[1] if has_tokens else 1
-    cached = getattr(kwargs.get("past_key_values"), "get_seq_length", int)()
+    caches = (each for each in kwargs.values() if hasattr(each, "get_seq_length"))
+    cached = next((cache.get_seq_length() for cache in caches), 0)
     cached = cached if isinstance(cached, int) else 0  # a static cache keeps it on the device
     return StepBatch(
         request_ids=[str(place) for place in range(count)],

@@ -25,16 +25,24 @@ class HitFinder:
     def poisoned_runs(self, batch: StepBatch) -> list[tuple[int, int]]:
         """Ranges of places in the batch. For the serving thread."""
         poisoned = self._poisoned
-        if not poisoned:
+        if not poisoned or batch.row_starts is None:
             return []
-        flags = [False, *(name in poisoned for name in batch.request_ids), False]
-        edges = np.flatnonzero(np.diff(flags)).tolist()
+        flags = [name in poisoned for name in batch.request_ids] & (
+            batch.kv_lens > batch.query_lens
+        )
+        edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
         return list(zip(edges[::2], edges[1::2], strict=True))[:_MAX_RUNS]
 
     def find(self, step: Step, page: NDArray[np.int64], orders: NDArray[np.int64]) -> list[Hit]:
+        batch = step.batch
+        if self._poisoned:  # a request with nothing cached starts clean, whatever its id
+            new = {
+                batch.request_ids[at] for at in np.flatnonzero(batch.kv_lens == batch.query_lens)
+            }
+            self._poisoned = {name: at for name, at in self._poisoned.items() if name not in new}
         hits = list(self._hits(step, page, orders)) if page[layout.LAST_HIT] else []
-        if step.batch.row_starts is None:
-            return hits[:1]
+        if batch.row_starts is None:
+            hits = hits[:1]
         if hits or self._poisoned:
             self._remember(step, hits)
         return hits

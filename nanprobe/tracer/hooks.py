@@ -66,6 +66,7 @@ class ModuleHooks:
             "linear" if each.kind == "linear" else "module",
             OperandTable(()),
             weights=lambda _: dict(each.module.named_parameters(recurse=False)),
+            expects_poison=each.reads_cache,
             refine=functools.partial(self._innermost, each.path),
         )
 

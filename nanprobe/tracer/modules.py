@@ -19,6 +19,7 @@ class Watched:
     kind: str
     scanned: bool  # if not, its tensors ride along with the next scan
     may_mask: bool  # -inf in its output is taken for a mask
+    reads_cache: bool  # or holds a module that does, and is not watched
 
 
 def plan(model: nn.Module, level: str) -> Iterator[Watched]:
@@ -27,16 +28,19 @@ def plan(model: nn.Module, level: str) -> Iterator[Watched]:
     # A layer is understood if it has both an attention and a feed-forward block.
     parents = [path.rpartition(".")[0] for path in blocks]
     layers = {parent for parent in parents if parents.count(parent) >= 2}
+    around_layers = {ancestor for layer in layers for ancestor in _ancestors(layer)}
     for path, module in named.items():
         parent, _, name = path.rpartition(".")
         if isinstance(module, nn.ModuleList | nn.ModuleDict) or (level == "light" and parent):
             continue
-        if level == "standard" and path in layers:
-            continue  # its sum is scanned as the next block's input
+        if level == "standard" and (path in layers or path in around_layers):
+            continue  # what it returns is scanned as the next site's input
         in_layer = any(ancestor in layers for ancestor in _ancestors(path))
         scanned = level == "deep" or not in_layer or (path in blocks and parent in layers)
         kind = _kind(name, module, path in blocks)
-        yield Watched(path or type(model).__name__, module, kind, scanned, _may_mask(name, module))
+        reads_cache = level == "light" or _ATTENTION.search(name) is not None
+        label = path or type(model).__name__
+        yield Watched(label, module, kind, scanned, _may_mask(name, module), reads_cache)
 
 
 def _is_block(path: str, module: nn.Module) -> bool:

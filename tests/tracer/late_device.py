@@ -1,0 +1,116 @@
+"""A device that runs behind the host, as a GPU does. Nothing happens on it until a test says so."""
+
+import threading
+from collections import deque
+
+import numpy as np
+import torch
+
+from nanprobe.device import layout, ops
+from nanprobe.device.ledger import Buffers
+from nanprobe.device.link import Link
+from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.incident.snapshot_file import read_snapshot
+from nanprobe.settings import Settings
+from nanprobe.tracer.recorder import Identity
+from nanprobe.tracer.site import Site
+from nanprobe.tracer.step import StepBatch
+from nanprobe.tracer.tracer import Tracer
+from tests.helpers import cli_json
+
+OPERANDS = OperandTable(
+    [Operand("output", "output", rule=layout.FINITE), Operand("input", "input", rule=layout.FINITE)]
+)
+LAYERS, ROWS, WIDTH = 3, 8, 16
+
+
+class LateEvent:
+    done = False
+
+
+class LateLink(Link):
+    def __init__(self):
+        super().__init__(torch.device("cpu"))
+        self.stream = deque()  # the compute stream
+        self.touches = []  # the names of the threads that used the device, from the side
+        self.draining, self.may_drain = threading.Event(), threading.Event()
+        self.may_drain.set()
+
+    def new_event(self):
+        event = LateEvent()
+        event.query = lambda: self.touches.append(threading.current_thread().name) or event.done
+        return event
+
+    def send(self, source, target, event):
+        event.done = False
+        target.fill_(-1)  # what a reader would see who did not wait for the event
+        self.stream.append(lambda: target.copy_(source))
+        self.stream.append(lambda: setattr(event, "done", True))
+        self.stream.append(None)
+
+    def _fetch(self, chunk, staged):
+        self.touches.append(threading.current_thread().name)
+        self.draining.set()
+        assert self.may_drain.wait(60)
+        super()._fetch(chunk, staged)
+
+
+class LateModel:
+    """Three layers that reuse their buffers. Each value is its step's number, unless it is bad."""
+
+    def __init__(self, folder, monkeypatch, **settings):
+        self.folder, self.link, self.steps = folder, LateLink(), 0
+        self.weight = torch.ones(WIDTH, WIDTH)
+        self.sites = [
+            Site(f"layers.{n}", "module", "Late", "module", OPERANDS, group=f"layers.{n}")
+            for n in range(LAYERS)
+        ]
+        for site in self.sites:
+            site.weights = lambda _: {"weight": self.weight}
+        self._values = torch.zeros(LAYERS + 1, ROWS, WIDTH)
+        settings = Settings(dir=folder, arena_size=1 << 20, **{"snapshot_interval": 0} | settings)
+        self.tracer = Tracer(settings, self.link, self.sites, [ROWS] * layout.SPACES, Identity({}))
+        self.link.draining.clear()  # the self-test drained its own arena
+        for owner, name in ((ops, "begin"), (ops, "probe"), (Buffers, "mark"), (Buffers, "mute")):
+            monkeypatch.setattr(owner, name, self._queued(getattr(owner, name)))
+
+    def _queued(self, launch):
+        return lambda *arguments: self.link.stream.append(lambda: launch(*arguments))
+
+    def step(self, names, faults=None, skip=()):
+        """Queues one decode step. `faults` maps a layer to the name that goes bad in it."""
+        self.steps += 1
+        count, starts = len(names), np.arange(len(names) + 1)
+        lengths = np.ones(count, int), np.full(count, 100 + self.steps)
+        rows = [starts] * layout.SPACES
+        self.tracer.begin(StepBatch(names, *lengths, np.zeros(count, bool), ROWS, rows))
+        self.forward({layer: names.index(name) for layer, name in (faults or {}).items()}, skip)
+        self.tracer.end()
+
+    def forward(self, bad_rows, skip=()):
+        launch, values = self.link.stream.append, self._values
+        launch(lambda number=self.steps: values[0].fill_(number))
+        for layer, site in enumerate(self.sites):
+            given, output = values[layer], values[layer + 1]
+            launch(lambda given=given, output=output: output.copy_(given))
+            if layer in bad_rows:
+                launch(lambda row=output[bad_rows[layer]]: row.fill_(torch.nan))
+            if layer not in skip:
+                site.probe({"output": output, "input": given})
+
+    def run(self, steps=None):
+        """Lets the device finish some of the queued steps, or all."""
+        while self.link.stream and steps != 0:
+            if launch := self.link.stream.popleft():
+                launch()
+            elif steps:
+                steps -= 1
+
+    def incidents(self):
+        self.run()
+        self.tracer.flush(60)
+        return cli_json("list", self.folder)
+
+
+def saved_input(incident):
+    return read_snapshot(f"{incident['path']}/snapshot.safetensors").tensors["input"].tensor

@@ -1,0 +1,123 @@
+"""Storms are counted, snapshots are rationed, and silence is noticed."""
+
+import shutil
+import stat
+
+import pytest
+import torch
+
+from nanprobe.device import ops
+from nanprobe.device.link import Link
+from nanprobe.device.selftest import SelfTestError, self_test
+from nanprobe.tracer.arming import Arming
+from tests.helpers import affected, blame
+
+
+def fail(late, name, layer=1):
+    late.step([name, "healthy"], {layer: name})
+    return late.incidents()
+
+
+def test_repeats_are_counted_under_the_first_and_hide_no_other_fault(late, caplog):
+    for number in range(40):
+        fail(late, f"r{number}")
+    first, other = fail(late, "other", layer=2)
+    assert (affected(first), first["repeats"]["count"]) == (["r0"], 39)
+    assert [each["requests"][0]["id"] for each in first["repeats"]["recent"]][-2:] == ["r38", "r39"]
+    assert (blame(other), other["snapshot"]["state"]) == (("module", 2, "computed"), "complete")
+    assert len(caplog.records) == 4  # two incidents, and repeats 1 and 10
+
+
+def test_another_cause_at_the_same_site_is_another_incident(late):
+    fail(late, "a")
+    late.weight[3, 3] = torch.inf
+    assert [each["cause"] for each in fail(late, "b")] == ["computed", "bad_weight"]
+
+
+def test_after_the_folder_is_cleared_a_repeat_is_written_in_full(late):
+    shutil.rmtree(fail(late, "a")[0]["path"])
+    [incident] = fail(late, "b")
+    assert (affected(incident), incident["snapshot"]["state"]) == (["b"], "complete")
+
+
+def test_a_poisoned_request_spends_nothing_and_hides_nothing(late):
+    late.sites[1].expects_poison = True
+    fail(late, "poisoned", layer=0)
+    late.step(["poisoned", "b"], {1: "poisoned", 2: "b"})
+    first, second = late.incidents()
+    assert first["repeats"]["count"] == 0
+    assert (blame(second), affected(second)) == (("module", 2, "computed"), ["b"])
+
+
+def test_an_incident_is_private_to_its_owner(late):
+    fail(late, "a")
+    [folder] = late.tracer.incidents
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())}
+    files = dict.fromkeys(["incident.json", "snapshot.safetensors", "timeline.h5"], 0o600)
+    assert modes == {folder.name: 0o700, **files}
+
+
+@pytest.mark.parametrize("late", [{"timeline_steps": 3}], indirect=True)
+def test_the_timeline_keeps_the_last_steps(late):
+    from nanprobe.incident.timeline import read_timeline
+
+    for _ in range(6):
+        late.step(["a"])
+    timeline = read_timeline(f"{fail(late, 'a')[0]['path']}/timeline.h5")
+    assert timeline.steps["step"].tolist() == [5, 6, 7]
+
+
+def test_a_probe_that_stops_running_is_logged_once_and_listed(late, caplog):
+    late.step(["a"])
+    late.step(["a"], skip=[0])
+    late.step(["a"], skip=[0])
+    [incident] = fail(late, "a")
+    assert incident["unwatched"] == [
+        {"site": "layers.0", "reason": "its probe did not run in step 2"}
+    ]
+    assert caplog.text.count("not watching layers.0") == 1
+
+
+def test_a_folder_that_cannot_be_written_costs_only_that_incident(late, caplog):
+    late.folder.rmdir()
+    late.folder.touch()
+    late.step(["a"], {1: "a"})
+    late.run()
+    late.tracer.flush(60)
+    assert "writing an incident failed" in caplog.text
+    late.folder.unlink()
+    assert blame(fail(late, "b", layer=2)[0]) == ("module", 2, "computed")
+
+
+def test_snapshots_come_in_a_burst_and_then_at_the_interval():
+    arming, times, generation = Arming(interval=10), [], 0
+    for now in range(45):
+        if (armed := arming.generation(now)) > generation:
+            generation = armed
+            times.append(now)
+            arming.drained(generation)
+    assert times == [0, 1, 2, 3, 4, 5, 6, 7, 11, 21, 31, 41]
+
+
+def test_a_mute_lapses_ever_later():
+    arming = Arming(interval=0)
+    arming.drained(1, repeating_site=4)
+    assert [list(arming.mute_changes(now)) for now in (0, 0.9, 1)] == [
+        [(4, True)],
+        [],
+        [(4, False)],
+    ]
+    arming.drained(2, repeating_site=4)
+    assert [list(arming.mute_changes(now)) for now in (5, 6.9, 7)] == [
+        [(4, True)],
+        [],
+        [(4, False)],
+    ]
+
+
+def test_the_self_test_fails_when_the_compiler_drops_the_probe(monkeypatch):
+    link = Link(torch.device("cpu"))
+    self_test(link, "auto")
+    monkeypatch.setattr(ops, "probe", lambda *_: None)
+    with pytest.raises(SelfTestError, match="planted NaN"):
+        self_test(link, "auto")

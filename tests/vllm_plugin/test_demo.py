@@ -1,0 +1,51 @@
+"""`make demo`, as a user runs it."""
+
+import re
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.helpers import affected, blame, cli_json, run_python
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [([], 8301), (["--threshold", "32", "--kernels", "triton"], 32)],
+    ids=["as-make-runs-it", "triton"],
+)
+def test_the_main_job(tmp_path, pytestconfig, options, length):
+    command = [sys.executable, "tools/demo.py", "--output", tmp_path, *options]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for expected in (
+        "The fault is planted",
+        "short: HTTP 200",
+        "It left no incident",
+        "bystander: HTTP 200",
+        "long: HTTP 400 'Out of range float values are not JSON compliant",
+        "\nFA4 prefill attention produced NaN or Inf from finite operands in layer 1 "
+        f"at KV length {length}.\n",
+        "so the kernel is at fault",
+    ):
+        assert expected in done.stdout
+    assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in str(p.info)]
+
+    [incident] = cli_json("list", tmp_path / "incidents")
+    assert blame(incident) == ("attention.prefill", 1, "computed")
+    assert incident["origin"]["backend"] == "FLASH_ATTN (FA4)"
+    [name] = affected(incident)
+    assert name.startswith("cmpl-long-")
+    [request] = [each for each in incident["batch"]["requests"] if each["affected"]]
+    assert (request["phase"], request["query_len"], request["kv_len"]) == (
+        "prefill",
+        length,
+        length,
+    )
+    assert re.search(f"Incident in {re.escape(incident['path'])}.*nanprobe show", done.stdout)
+
+    code = "from nanprobe.cli import main; main()"
+    lone = tmp_path / "snapshot.safetensors"
+    replayed = run_python(code, "replay", lone, "--json", without=["vllm", "triton"])
+    assert '"reference": "finite"' in replayed.stdout, replayed.stderr

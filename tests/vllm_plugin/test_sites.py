@@ -1,0 +1,126 @@
+"""Each site and each cause, and the worker's life, on one eager engine in fp16."""
+
+import math
+
+import pytest
+
+from rig import Engine, Fault, RigError, checkpoint
+from tests.helpers import affected, blame, cli_json
+from tests.vllm_plugin.harness import CHUNKED, LONG, SHORT, snapshot_of, timeline_of, traced_engine
+
+BAD_TOKEN = 511
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    def spoil_one_embedding(weights):
+        weights["model.embed_tokens.weight"][BAD_TOKEN, 3] = math.nan
+
+    folder = tmp_path_factory.mktemp("sites")
+    model = checkpoint("moe", folder / "model", edit=spoil_one_embedding)
+    with traced_engine(model, folder, dtype="float16", enable_sleep_mode=True) as traced:
+        yield traced
+
+
+def test_healthy_traffic_leaves_nothing(traced):
+    assert traced.run([SHORT, LONG, CHUNKED], logprobs=1, prompt_logprobs=1)[1] == []
+
+
+def test_a_prefill_beside_decodes_has_the_whole_batch(traced):
+    """The second step holds a decode and then the rest of the long prompt."""
+    replies, [incident] = traced.run([SHORT, CHUNKED], Fault("prefill", layer=2, part="context"))
+    assert blame(incident) == ("attention.prefill", 2, "computed")
+    assert incident["origin"]["site"].endswith(".prefill_context")
+    assert [tuple(each.values()) for each in incident["batch"]["requests"]] == [
+        (replies[0].id, "decode", 1, 4, False),
+        (replies[1].id, "prefill", 39, 100, True),
+    ]
+    assert incident["last_clean_site"].endswith("layers.2.self_attn.mla_attn.mla_attn.prefill")
+    assert snapshot_of(incident).tensors["cu_seqlens_k"].tensor.tolist() == [0, 61]
+    replay = cli_json("replay", incident["path"])
+    assert replay["reference"] == "finite"
+    assert replay["reference_details"]["relative_error"] < 2e-3
+
+    timeline = timeline_of(incident)
+    assert (timeline.steps["step"][-1], timeline.steps["longest_kv"][-1]) == (incident["step"], 100)
+    peaks = dict(zip(timeline.sites["name"], timeline.activity["peak"][-1], strict=True))
+    assert math.isnan(peaks[incident["origin"]["site"]])
+    assert 0 < peaks[incident["last_clean_site"]] < 100
+
+
+def test_the_merge(traced):
+    replies, [incident] = traced.run([SHORT, CHUNKED], Fault("merge", layer=0))
+    assert (blame(incident), affected(incident)) == (
+        ("attention.merge", 0, "computed"),
+        [replies[1].id],
+    )
+    assert cli_json("replay", incident["path"])["reference_details"]["relative_error"] < 2e-3
+
+
+@pytest.mark.parametrize("leaf", ["prefill", "decode", "moe"])
+def test_a_stray_inf_is_no_overflow(traced, leaf):
+    _, [incident] = traced.run([LONG], Fault(leaf, layer=1, value=math.inf, times=1))
+    assert (incident["origin"]["layer"], incident["cause"]) == (1, "computed")
+
+
+def test_a_true_overflow(traced):
+    name = "model.layers.0.mlp.gate_up_proj.weight"
+    with traced.edited_weight(name, lambda weight: weight.mul_(300)):
+        _, [incident] = traced.run([LONG])
+    assert blame(incident) == ("module", 0, "overflow")
+    assert "activation reaches" in incident["evidence"][-1]
+
+
+def test_a_nan_from_an_unwatched_op_is_bracketed(traced):
+    with traced.bad_weight("model.layers.1.self_attn.o_proj.weight"):
+        _, [incident] = traced.run([SHORT])
+    assert blame(incident) == ("moe", 1, "bad_input")
+    assert incident["last_clean_site"].endswith("layers.1.self_attn.mla_attn.mla_attn.prefill")
+    assert incident["last_clean_site"] in incident["summary"]
+
+
+def test_a_bad_embedding_blames_no_kernel(traced):
+    replies, [incident] = traced.run([SHORT, [5, BAD_TOKEN, 6]])
+    assert (incident["cause"], affected(incident)) == ("bad_input", [replies[1].id])
+
+
+def test_the_logits(traced):
+    with traced.bad_weight("lm_head.weight", row=9):
+        _, [incident] = traced.run([SHORT])
+    assert blame(incident)[:2] == ("logits", None)
+    assert incident["last_clean_site"] == "final_hidden_states"
+
+
+def test_sleep_wake_and_reload_keep_the_probes_and_are_in_the_timeline(traced):
+    before, _ = traced.run([SHORT])
+    traced.engine.on_llm(lambda llm: (llm.sleep(level=2), llm.wake_up()))
+    traced.engine.on_llm(lambda llm: llm.collective_rpc("reload_weights"))
+    after, incidents = traced.run([SHORT])
+    assert (after[0].token_ids, incidents) == (before[0].token_ids, [])
+
+    for leaf, kind in (("decode", "attention.decode"), ("moe", "moe")):
+        _, [incident] = traced.run([SHORT], Fault(leaf, layer=2, times=1))
+        assert (blame(incident), incident["unwatched"]) == ((kind, 2, "computed"), [])
+    events = timeline_of(incident).events["name"].tolist()
+    lifecycle = ["start", "warm_up", "sleep", "wake_up", "weight_reload"]
+    assert [each for each in events if each in lifecycle] == lifecycle
+
+
+def test_a_probe_lost_while_serving_is_reported(traced):
+    """As when another plugin replaces the method. This one stays lost, so it runs last."""
+
+    def lose_probe(worker):
+        del worker.get_model().model.layers[1].self_attn.mla_attn.mla_attn.impl.forward_mqa
+
+    traced.engine.on_workers(lose_probe)
+    _, [incident] = traced.run([SHORT], Fault("decode", layer=1, times=1))
+    lost = "model.layers.1.self_attn.mla_attn.mla_attn"
+    assert [each["site"] for each in incident["unwatched"]] == [lost]
+    assert blame(incident) == ("moe", 1, "bad_input")
+    assert traced.engine.log.count(f"not watching {lost}") == 1
+
+
+def test_a_wrong_setting_stops_start_up(model, tmp_path):
+    engine = Engine(model("moe"), tmp_path, env={"NANPROBE": "1", "NANPROBE_LEVEL": "loud"})
+    with pytest.raises(RigError, match=r"level cannot be 'loud'.*light, standard, deep"), engine:
+        pass

@@ -2,10 +2,13 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from click.testing import CliRunner
 
 from nanprobe.cli import main
+
+GOLDEN = Path(__file__).parent / "golden" / "v1"
 
 
 def run_cli(*arguments):

@@ -1,0 +1,64 @@
+"""The prefill reference, and what `replay` concludes from it."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nanprobe import reference
+from nanprobe.incident.container import embedded_record
+from nanprobe.incident.snapshot import Saved, Snapshot
+from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot
+from tests.helpers import GOLDEN, cli_json
+
+SNAPSHOT = GOLDEN / "snapshot.safetensors"
+
+
+@given(
+    lengths=st.lists(st.tuples(st.integers(1, 300), st.integers(0, 40)), min_size=1, max_size=3),
+    causal=st.booleans(),
+    key_heads=st.sampled_from([1, 2, 4]),
+)
+def test_prefill_agrees_with_torchs_own_attention(lengths, causal, key_heads):
+    torch.manual_seed(0)
+    queries = [0, *itertools.accumulate(new for new, _ in lengths)]
+    keys = [0, *itertools.accumulate(new + old for new, old in lengths)]
+    q, k = torch.randn(queries[-1], 4, 12), torch.randn(keys[-1], key_heads, 12)
+    v = torch.randn(keys[-1], key_heads, 8)
+    expected = []
+    for (a, b), (c, d) in zip(itertools.pairwise(queries), itertools.pairwise(keys), strict=True):
+        mask = torch.ones(b - a, d - c).tril((d - c) - (b - a)).bool() if causal else None
+        heads_first = (each.transpose(0, 1) for each in (q[a:b], k[c:d], v[c:d]))
+        result = F.scaled_dot_product_attention(*heads_first, mask, scale=0.3, enable_gqa=True)
+        expected.append(result.transpose(0, 1))
+
+    tensors = {"q": q, "k": k, "v": v}
+    tensors |= {"cu_seqlens_q": torch.tensor(queries), "cu_seqlens_k": torch.tensor(keys)}
+    saved = {name: Saved(tensor, "input") for name, tensor in tensors.items()}
+    snapshot = Snapshot("mla_prefill", saved, {"softmax_scale": 0.3, "causal": causal})
+    output = reference.evaluate(snapshot, torch.arange(len(q)))["output"]
+    torch.testing.assert_close(output, torch.cat(expected), atol=1e-5, rtol=1e-4)
+
+
+def test_the_fixed_keys():
+    replay = cli_json("replay", GOLDEN)
+    assert (replay["reference"], replay["native"], replay["what_if"]) == ("finite", "unavailable", [])
+    assert "the kernel is at fault" in replay["conclusion"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause", "words"),
+    [("k", torch.nan, "bad_input", "look upstream"), ("q", 3e38, "computed", "may be innocent")],
+)
+def test_operands_with_no_finite_result_do_not_blame_the_kernel(tmp_path, name, value, cause, words):
+    snapshot = read_snapshot(SNAPSHOT)
+    snapshot.tensors[name].tensor[22] = value
+    record = dataclasses.replace(embedded_record(SNAPSHOT), cause=cause)
+    write_snapshot(path := tmp_path / "s.safetensors", snapshot, record)
+    replay = cli_json("replay", path)
+    assert replay["reference"] == "non_finite"
+    assert words in replay["conclusion"]

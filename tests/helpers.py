@@ -46,3 +46,7 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.01)
     return result
+
+
+def evidence(incident):
+    return " ".join(incident["evidence"])

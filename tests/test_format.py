@@ -40,7 +40,11 @@ def test_the_golden_record_opens_whole():
 def test_the_golden_snapshot_replays():
     snapshot = read_snapshot(SNAPSHOT)
     values = snapshot.tensors["v"].tensor
-    assert (values.dtype, values.shape, values.stride()) == (torch.bfloat16, (23, 4, 128), (1024, 256, 1))
+    assert (values.dtype, values.shape, values.stride()) == (
+        torch.bfloat16,
+        (23, 4, 128),
+        (1024, 256, 1),
+    )
     assert (snapshot.bad_rows, snapshot.scalars["causal"]) == ([22], True)
     replay = cli_json("replay", SNAPSHOT)
     assert replay["reference"] == "finite"

@@ -1,5 +1,6 @@
 """What the commands share: the PATH argument and JSON output."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -46,7 +47,23 @@ def load_earliest(path: Path | None) -> Event:
             "Its log line 'nanprobe: tracing is on' names the folder."
         )
     event = events[0]
-    if event.origin.path != path and path.is_dir():
+    if event.origin.path == path and path.is_dir():
+        return _with_other_ranks(event)
+    if path.is_dir():
         count = f"{len(events)} incident{'s' * (len(events) > 1)}"
         note(f"Taking the earliest origin of {count} in {path}.")
     return event
+
+
+def _with_other_ranks(event: Event) -> Event:
+    """Each rank logs its own folder, and the one that was picked may be a victim's."""
+    own = event.origin
+    siblings = []
+    for folder in own.path.absolute().parent.glob(f"*-step{own.record.step}-rank*"):
+        with contextlib.suppress(IncidentError):
+            siblings += find_incidents(folder).incidents
+    others = [each for each in siblings if each.record.id != own.record.id]
+    merged = next(each for each in merge_ranks([own, *others]) if own in each.members)
+    if merged.origin is not own:
+        note(f"Rank {own.record.origin.rank} is not the origin, so taking {merged.origin.path}.")
+    return merged

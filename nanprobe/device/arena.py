@@ -48,6 +48,8 @@ def drain(arena: torch.Tensor, link: Link, table: OperandTable) -> Capture:
         dtype = DTYPES[field(words[layout.META], layout.DTYPE_SHIFT)]
         saved: dict[str, Any] = {"role": operand.role, "axis": _AXES.get(operand.keep)}
         saved["masked"] = operand.rule in (layout.MASKED, layout.CANDIDATES)
+        if operand.rule == layout.HAZARD:  # a part of another operand
+            continue
         if not at:
             omitted.append(operand.name)
             omissions.append(f"{operand.name} did not fit in the arena.")

@@ -7,8 +7,8 @@ None of them reaches a file, so they may change freely.
 import zlib
 
 # Row spaces. Each has its own count of live rows, and one mark for each row.
-TOKENS, LOGITS = range(2)
-SPACES = 2
+TOKENS, LOGITS, DRAFT = range(3)
+SPACES = 3
 
 # The ledger, part one: words that outlive a step.
 STEP = 0
@@ -31,7 +31,8 @@ MAX_HITS = 15
 SITES = HITS + MAX_HITS * HIT_WORDS
 SITE_ORDER = 0  # 1 for the step's first launch; 0 if the site did not run
 SITE_PEAK = 1  # dtype << 32 | (largest sign-masked bits + 1)
-SITE_WORDS = 2
+SITE_HAZARD = 2  # 1 if an operand under the rule HAZARD was not finite
+SITE_WORDS = 3
 
 # A hit's flags.
 BAD_OUTPUT, BAD_INPUT, EMPTY_ROW = 1, 2, 4
@@ -55,7 +56,7 @@ SIZES, STRIDES = 4, 8
 MAX_DIMS = 4
 OPERAND_WORDS = 12
 MAX_OPERANDS = 12
-MAX_SCANS = 4
+MAX_SCANS = 5
 
 # META's four-bit fields, by shift. The caller's code supplies KEEP, RULE, FLAG and NAME.
 KEEP_SHIFT, RULE_SHIFT, FLAG_SHIFT, WIDTH_SHIFT, DTYPE_SHIFT, DIMS_SHIFT = range(0, 24, 4)
@@ -68,7 +69,8 @@ NAME_SHIFT = 32
 # KEEP: what to copy when not everything fits.
 PAGES, QUERY_STARTS, KEY_STARTS, TABLE, LENGTHS, WHOLE, ROWS, HEADS, KEYS = range(9)
 # RULE: what counts as bad on the healthy path.
-UNSCANNED, FINITE, MASKED, CANDIDATES = range(4)
+# HAZARD scans every row, also in a step with no live rows, and never makes a hit.
+UNSCANNED, FINITE, MASKED, CANDIDATES, HAZARD = range(5)
 
 # The arena's header: the launch's words, then what the copy did.
 OPERANDS_AT = CALL_WORDS

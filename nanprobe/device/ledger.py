@@ -63,7 +63,7 @@ class LedgerHit:
 
 
 def site_words(page: NDArray[np.int64], sites: int) -> NDArray[np.int64]:
-    """A copy of each site's launch order and peak."""
+    """A copy of each site's words."""
     return page[layout.SITES :][: sites * layout.SITE_WORDS].reshape(sites, -1).copy()
 
 
@@ -79,6 +79,11 @@ def read_hits(page: NDArray[np.int64]) -> list[LedgerHit]:
             if len(rows := np.flatnonzero(marks & layout.MARK_HIT == number)):
                 hits.append(LedgerHit(site, flags, space, rows, row_count, generation))
     return hits
+
+
+def peak_limit(word: int) -> float:
+    """The largest finite value of the dtype that a peak word came from."""
+    return torch.finfo(DTYPES[word >> 32]).max
 
 
 def decode_peaks(words: NDArray[np.int64]) -> NDArray[np.float32]:

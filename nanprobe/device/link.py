@@ -37,9 +37,11 @@ class Link:
     def new_event(self) -> Any:
         return self._module.Event()
 
-    def send(self, source: torch.Tensor, target: torch.Tensor, event: Any) -> None:
-        """Queue a copy behind the step's kernels. For the serving thread."""
+    def send(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """Queue a copy behind the kernels so far. For the serving thread."""
         target.copy_(source, non_blocking=True)
+
+    def record(self, event: Any) -> None:
         event.record(self._module.current_stream(self.device))
 
     def advance_epoch(self) -> None:

@@ -1,26 +1,23 @@
 """From evidence to a cause."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
-from nanprobe.diagnosis import damage, operands, overflow, weights
+from nanprobe.diagnosis import attention, cache, damage, growth, operands, overflow, weights
+from nanprobe.diagnosis.finding import Finding, Sighting
 from nanprobe.incident.snapshot import Snapshot
 
-
-@dataclass(frozen=True)
-class Finding:
-    cause: str
-    evidence: list[str]
-
-
-@dataclass(frozen=True)
-class Sighting:
-    """What the ledger saw, which is known even without a snapshot."""
-
-    bad_input: bool
-    last_clean_site: str | None
+__all__ = ["Finding", "Sighting", "diagnose"]
 
 
 def diagnose(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
+    finding = _decide(sighting, snapshot)
+    if finding.cause == "bad_input" and (reason := growth.passed_limit(sighting)):
+        finding = Finding("overflow", [*finding.evidence, reason])
+    notes = attention.notes(snapshot) if snapshot else []
+    return replace(finding, evidence=[*finding.evidence, *notes, *growth.lead_up(sighting)])
+
+
+def _decide(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
     """Where several causes fit, the first one tried here wins."""
     if snapshot is None:
         if sighting.bad_input:
@@ -33,8 +30,8 @@ def diagnose(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
     if (found := operands.bad_inputs(snapshot)) or sighting.bad_input:
         found = found or ["An input was already non-finite, in a part that was not kept."]
         return Finding("bad_input", [*seen, *found, _bracket(sighting)])
-    if found := operands.bad_cache(snapshot):
-        return Finding("cache", seen + found)
+    if in_cache := cache.examine(snapshot):
+        return replace(in_cache, evidence=seen + in_cache.evidence)
     if missing := operands.missing(snapshot):
         return Finding("unknown", seen + missing)
     overflowed, reasons = overflow.examine(snapshot)

@@ -2,27 +2,14 @@
 
 import torch
 
-from nanprobe.diagnosis.damage import describe, numbered
+from nanprobe.diagnosis.damage import describe
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.numerics.formats import non_finite
 from nanprobe.reference import prefill
-from nanprobe.reference.base import UnavailableError
-from nanprobe.reference.pages import paged_requests
 
 
 def bad_inputs(snapshot: Snapshot) -> list[str]:
     names = [name for name in snapshot.with_role("input") if not _overwritten(snapshot, name)]
-    return [f"The operand {sentence}" for sentence in _scan(snapshot, names)]
-
-
-def bad_cache(snapshot: Snapshot) -> list[str]:
-    """Keys and values from earlier steps, whether gathered or read in place."""
-    cached = snapshot.with_role("cache")
-    gathered = [name for name, saved in cached.items() if saved.axis != "blocks"]
-    found = [f"Gathered from the KV cache, {sentence}" for sentence in _scan(snapshot, gathered)]
-    if "kv_cache" in cached and (blocks := _bad_live_blocks(snapshot)):
-        found.append(f"Live slots of the KV cache are non-finite in {numbered('block', blocks)}.")
-    return found
+    return [f"The operand {sentence}" for sentence in scan(snapshot, names)]
 
 
 def missing(snapshot: Snapshot) -> list[str]:
@@ -41,7 +28,7 @@ def _overwritten(snapshot: Snapshot, name: str) -> bool:
     return any(map(snapshot.tensors[name].aliases, snapshot.with_role("output").values()))
 
 
-def _scan(snapshot: Snapshot, names: list[str]) -> list[str]:
+def scan(snapshot: Snapshot, names: list[str]) -> list[str]:
     found = (describe(snapshot, name, _rows_read(snapshot, name)) for name in names)
     return [sentence for sentence in found if sentence]
 
@@ -55,17 +42,3 @@ def _rows_read(snapshot: Snapshot, name: str) -> torch.Tensor:
             read |= (everything >= keys.start) & (everything < keys.stop)
         return everything[read]
     return bad if saved.axis == "rows" else everything
-
-
-def _bad_live_blocks(snapshot: Snapshot) -> set[int]:
-    pages, blocks = snapshot.tensors["kv_cache"].tensor, set()
-    try:
-        requests = list(paged_requests(snapshot, snapshot.held_bad_rows()))
-    except UnavailableError:
-        return set()
-    for request in requests:
-        for index, (block, place) in enumerate(zip(request.blocks, request.places, strict=True)):
-            live = request.length - index * snapshot.scalars["page_size"]
-            if place is not None and non_finite(pages[place, :live]).any():
-                blocks.add(block)
-    return blocks

@@ -38,6 +38,9 @@ class Batch:
     padded_tokens: int
     requests: list[Request]
     graph_mode: str = "none"
+    purpose: str = "serving"  # or dummy, or warm_up
+    # For each context chunk of an MLA prefill, the keys that each request has in it.
+    context_chunks: list[dict[str, int]] = field(default_factory=list)
 
     @property
     def affected(self) -> list[Request]:

@@ -67,7 +67,8 @@ def write_snapshot(path: Path, snapshot: Snapshot, record: Record) -> None:
     index = _Index(tensors=views, **_shared(snapshot, Snapshot, "tensors"))
     metadata = {
         RECORD_KEY: record.to_json(),
-        SNAPSHOT_KEY: json.dumps(asdict(index), allow_nan=False),
+        # A scalar that is not finite, such as a broken scale, is written as a string.
+        SNAPSHOT_KEY: json.dumps(json.loads(json.dumps(asdict(index)), parse_constant=str)),
     }
     with replacing(path) as temporary:
         save_file(storages, temporary, metadata)

@@ -11,7 +11,7 @@ _KINDS = {
     "attention": "attention",
     "kv_write": "the KV cache write",
     "moe": "the MoE",
-    "logits": "the logits",
+    "logits": "the logits layer",
 }
 _CAUSES = {
     "computed": "{what} produced NaN or Inf from finite operands{where}",
@@ -19,6 +19,8 @@ _CAUSES = {
     "bad_input": "{what} was given NaN or Inf{where}; it arose {since}",
     "bad_weight": "{what} produced NaN or Inf from a bad weight or scale{where}",
     "cache": "{what} read NaN or Inf from the KV cache{where}",
+    "cache_tail": "{what} is suspected of reading NaN or Inf from unused KV slots{where}",
+    "padding_leak": "{what} is suspected of spreading NaN or Inf from padding rows{where}",
 }
 _OTHERWISE = "{what} was the first watched site to show NaN or Inf{where}"
 
@@ -34,8 +36,13 @@ def summarize(record: Record) -> str:
         where += f" at KV length {lengths}"
     since = f"after {clean}" if clean else "before the first watched site"
     what = describe_site(origin)
+    if origin.model == "draft":
+        what, since = "the draft model's logits layer", "inside the draft model"
     if not what.startswith(origin.site):
         what = what[0].upper() + what[1:]
+    if origin.kind == "kv_write" and not record.batch.affected:
+        when = {"dummy": "in a dummy step", "warm_up": "during warm-up"}.get(record.batch.purpose)
+        return f"{what} left NaN or Inf in the null block{where}, {when or 'while serving'}."
     return _CAUSES.get(record.cause, _OTHERWISE).format(what=what, where=where, since=since) + "."
 
 

@@ -14,9 +14,11 @@ from nanprobe.reference.base import operand, scalar
 class PagedRequest:
     rows: torch.Tensor  # the rows asked for that it owns
     query_stop: int
+    query_len: int
     length: int
     blocks: list[int]  # physical ids, in order
     places: list[int | None]  # where each lies in the saved pages; None if it was not kept
+    references_null_block: bool  # in its table's entries past the length
 
 
 def paged_requests(snapshot: Snapshot, rows: torch.Tensor) -> Iterator[PagedRequest]:
@@ -30,4 +32,5 @@ def paged_requests(snapshot: Snapshot, rows: torch.Tensor) -> Iterator[PagedRequ
     for (start, stop), length, row in zip(itertools.pairwise(starts), lengths, table, strict=False):
         if len(own := rows[(rows >= start) & (rows < stop)]):
             blocks = row[: -(-max(length, 0) // page_size)].tolist()
-            yield PagedRequest(own, stop, length, blocks, [places.get(block) for block in blocks])
+            kept, has_null = [*map(places.get, blocks)], bool((row[len(blocks) :] == 0).any())
+            yield PagedRequest(own, stop, stop - start, length, blocks, kept, has_null)

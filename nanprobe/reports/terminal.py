@@ -27,6 +27,7 @@ def print_event(event: Event) -> None:
     _facts(_event_facts(event))
     _section("Evidence", record.evidence)
     _requests(record)
+    _section("Keys in each context chunk", _chunks(record))
     gaps = [f"{each.site}: {each.reason}" for each in record.unwatched]
     more = [f"and {len(gaps) - _UNWATCHED} more"] if len(gaps) > _UNWATCHED else []
     _section("Not watched", gaps[:_UNWATCHED] + more)
@@ -68,6 +69,8 @@ def _event_facts(event: Event) -> Iterator[tuple[str, object]]:
     yield "site", origin.site
     yield "backend", origin.backend
     yield "rank", origin.rank
+    if origin.model != "target":
+        yield "model", f"{origin.model}; the target verifies its tokens, so replies should be sound"
     for label, others in (("also on", event.peers), ("victim", event.victims)):
         for other in (each.record for each in others):
             yield label, f"rank {other.origin.rank} at {other.origin.site} ({other.cause})"
@@ -90,6 +93,8 @@ def _requests(record: Record) -> None:
     requests = record.batch.requests
     others = [each for each in requests if not each.affected]
     shown = record.batch.affected[:_AFFECTED_REQUESTS] + others[:_OTHER_REQUESTS]
+    if not requests:
+        return
     _line("")
     _table(
         ("request", "phase", "query length", "KV length", "hit"),
@@ -97,6 +102,17 @@ def _requests(record: Record) -> None:
     )
     if hidden := len(requests) - len(shown):
         _line(f"and {hidden} more; --json lists them all")
+
+
+def _chunks(record: Record) -> list[str]:
+    """Of the requests that were hit."""
+    chunks = record.batch.context_chunks
+    if not chunks or not record.origin.kind.startswith("attention"):
+        return []
+    return [
+        f"{request.id}: {', '.join(str(chunk.get(request.id, 0)) for chunk in chunks)}"
+        for request in record.batch.affected[:_AFFECTED_REQUESTS]
+    ]
 
 
 def _line(text: str, style: str = "") -> None:

@@ -13,9 +13,9 @@ from nanprobe import settings as settings_module
 from nanprobe.device import gate, layout
 from nanprobe.device.link import Link
 from nanprobe.errors import log_failure
+from nanprobe.tracer.drafts import Identity
 from nanprobe.tracer.environment import describe_environment
 from nanprobe.tracer.hooks import ModuleHooks
-from nanprobe.tracer.recorder import Identity
 from nanprobe.tracer.step import StepBatch
 from nanprobe.tracer.tracer import Tracer
 
@@ -39,7 +39,7 @@ class Attachment:
         environment["architecture"] = type(model).__name__
         self._directory = settings.dir
         self._hooks = ModuleHooks(model, settings.level, device)
-        rows, sites = [_ROWS] * layout.SPACES, self._hooks.sites
+        rows, sites = [_ROWS, *[1] * (layout.SPACES - 1)], self._hooks.sites
         self._tracer: Tracer | None = Tracer(
             settings, Link(device), sites, rows, Identity(environment)
         )

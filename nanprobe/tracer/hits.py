@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from nanprobe.device import layout
 from nanprobe.device.ledger import read_hits
 from nanprobe.tracer.site import Site
-from nanprobe.tracer.step import Hit, Step, StepBatch
+from nanprobe.tracer.step import Hazard, Hit, Step, StepBatch
 
 _REMEMBERED_STEPS = 256  # a poisoned request that is absent for this long has finished
 _MAX_RUNS = 8  # each costs a launch
@@ -21,6 +21,7 @@ class HitFinder:
         self._sites = sites
         # Request id to the step when last seen. Replaced, never changed: two threads read it.
         self._poisoned: dict[str, int] = {}
+        self._bad_null_blocks: set[Site] = set()
 
     def poisoned_runs(self, batch: StepBatch) -> list[tuple[int, int]]:
         """Ranges of places in the batch. For the serving thread."""
@@ -33,23 +34,37 @@ class HitFinder:
         edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
         return list(zip(edges[::2], edges[1::2], strict=True))[:_MAX_RUNS]
 
-    def find(self, step: Step, page: NDArray[np.int64], orders: NDArray[np.int64]) -> list[Hit]:
+    def find(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> list[Hit]:
         batch = step.batch
         if self._poisoned:  # a request with nothing cached starts clean, whatever its id
             new = {
                 batch.request_ids[at] for at in np.flatnonzero(batch.kv_lens == batch.query_lens)
             }
             self._poisoned = {name: at for name, at in self._poisoned.items() if name not in new}
-        hits = list(self._hits(step, page, orders)) if page[layout.LAST_HIT] else []
+        hits = list(self._hits(step, page, words)) if page[layout.LAST_HIT] else []
         if batch.row_starts is None:
             hits = hits[:1]
         if hits or self._poisoned:
             self._remember(step, hits)
         return hits
 
-    def _hits(
-        self, step: Step, page: NDArray[np.int64], orders: NDArray[np.int64]
-    ) -> Iterator[Hit]:
+    def find_hazard(self, step: Step, words: NDArray[np.int64]) -> Hazard | None:
+        """A bad null block stays bad, so only the step in which it turned is reported."""
+        orders, flags = words[:, layout.SITE_ORDER], words[:, layout.SITE_HAZARD]
+        if not self._bad_null_blocks and not flags.any():
+            return None
+        ran = sorted(
+            (site for site in self._sites if orders[site.index]),
+            key=lambda site: orders[site.index],
+        )
+        bad = {site.writer: site for site in ran if site.writer and flags[site.index]}
+        turned = [writer for writer in bad if writer not in self._bad_null_blocks]
+        self._bad_null_blocks -= {site.writer for site in ran}
+        self._bad_null_blocks |= bad.keys()
+        return Hazard(step, turned, int(orders[bad[turned[0]].index])) if turned else None
+
+    def _hits(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> Iterator[Hit]:
+        orders = words[:, layout.SITE_ORDER]
         bad_so_far: set[int] = set()
         earlier = None
         for found in read_hits(page):
@@ -65,7 +80,7 @@ class HitFinder:
                 news = [at for at in fresh if step.batch.request_ids[at] not in self._poisoned]
             before = np.flatnonzero(orders == orders[orders < order].max(initial=0))
             clean = self._sites[before[0]].name if order > 1 else None
-            yield Hit(step, site, found, order, news or fresh, clean, earlier, not news)
+            yield Hit(step, site, found, order, news or fresh, clean, earlier, not news, words)
             if news:
                 earlier = earlier or site.name
 
@@ -73,5 +88,7 @@ class HitFinder:
         names, oldest = step.batch.request_ids, step.number - _REMEMBERED_STEPS
         poisoned = {name: seen for name, seen in self._poisoned.items() if seen > oldest}
         present = [name for name in names if name in poisoned]
-        present += [names[place] for hit in hits for place in hit.affected]
+        # A draft's fault leaves the target's cache clean.
+        hit_targets = (hit for hit in hits if hit.site.model == "target")
+        present += [names[place] for hit in hit_targets for place in hit.affected]
         self._poisoned = poisoned | dict.fromkeys(present, step.number)

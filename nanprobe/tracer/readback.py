@@ -23,17 +23,27 @@ class Page:
     tensor: torch.Tensor
     words: NDArray[np.int64]  # the same memory
     event: Any
+    lengths: torch.Tensor  # room for KV lengths that only the device knows
+    length_values: NDArray[np.int32]
 
 
 class Readback:
     """A thread polls, so the last step before an idle spell is read like any other."""
 
     def __init__(
-        self, link: Link, ledger: torch.Tensor, consume: Callable[[Step, NDArray[np.int64]], None]
+        self,
+        link: Link,
+        ledger: torch.Tensor,
+        requests: int,
+        consume: Callable[[Step, NDArray[np.int64]], None],
     ) -> None:
         self._link, self._ledger, self._consume = link, ledger, consume
         tensors = link.host_buffer(_PAGES * len(ledger), torch.int64).view(_PAGES, -1)
-        self._free = deque(Page(each, each.numpy(), link.new_event()) for each in tensors)
+        lengths = link.host_buffer(_PAGES * requests, torch.int32).view(_PAGES, requests)
+        self._free = deque(
+            Page(tensor, tensor.numpy(), link.new_event(), row, row.numpy())
+            for tensor, row in zip(tensors, lengths, strict=True)
+        )
         self._in_flight: deque[tuple[Step, Page]] = deque()
         self._polling = threading.Lock()
         self._stop = threading.Event()
@@ -46,8 +56,14 @@ class Readback:
             self.poll()
         return self._free.popleft() if self._free else None
 
+    def send_lengths(self, step: Step, page: Page, lengths: torch.Tensor) -> None:
+        """The step's KV lengths become these, by the time that it is consumed."""
+        self._link.send(lengths, page.lengths[: len(lengths)])
+        step.lengths_on_page = True
+
     def send(self, step: Step, page: Page) -> None:
-        self._link.send(self._ledger, page.tensor, page.event)
+        self._link.send(self._ledger, page.tensor)
+        self._link.record(page.event)
         self._in_flight.append((step, page))
 
     def poll(self) -> bool:
@@ -56,6 +72,8 @@ class Readback:
             while self._in_flight and self._link.has_arrived(self._in_flight[0][1].event):
                 step, page = self._in_flight.popleft()
                 try:
+                    if step.lengths_on_page:
+                        step.batch.kv_lens = page.length_values[: len(step.batch.kv_lens)].copy()
                     self._consume(step, page.words)
                 finally:
                     self._free.append(page)

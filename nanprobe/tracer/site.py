@@ -42,6 +42,8 @@ class Site:
     # In every step, some site of each group must run. None for a site that may be skipped.
     group: str | None = None
     unkept: tuple[str, ...] = ()  # operands that the call reads, and no snapshot can hold
+    writer: "Site | None" = None  # the write to the KV cache that comes just before this call
+    model: str = "target"
     page_size: int = 0
     index: int = -1
     _buffers: Buffers | None = None

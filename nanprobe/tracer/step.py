@@ -1,6 +1,6 @@
 """What the host knows about a step, and about a hit in it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -29,6 +29,24 @@ class StepBatch:
     # None if rows cannot be told apart: then all are live, and only the first hit counts.
     row_starts: Sequence[Integers] | None
     graph_mode: str = "none"
+    purpose: str = "serving"
+    # These two are called after a hit, on another thread, so a healthy step pays nothing.
+    # The KV blocks that hold a range of positions, for the request at a place in the batch.
+    blocks: Callable[[int, range], set[int]] = lambda place, positions: set()
+    # For each context chunk, the keys that the request at each place has in it.
+    context_chunks: Callable[[], list[dict[int, int]]] = list
+
+    @classmethod
+    def empty(cls, purpose: str) -> "StepBatch":
+        nothing, starts = np.zeros(0, int), [np.zeros(1, int)] * layout.SPACES
+        return cls([], nothing, nothing, np.zeros(0, bool), 0, starts, purpose=purpose)
+
+    def blocks_written(self, place: int) -> set[int]:
+        stop = int(self.kv_lens[place])
+        return self.blocks(place, range(stop - int(self.query_lens[place]), stop))
+
+    def blocks_read(self, place: int) -> set[int]:
+        return self.blocks(place, range(int(self.kv_lens[place])))
 
     def live_rows(self) -> list[int]:
         if self.row_starts is None:
@@ -55,7 +73,12 @@ class StepBatch:
                 zip(self.request_ids, *columns, strict=True)
             )
         ]
-        return Batch(int(self.query_lens.sum()), self.padded_tokens, requests, self.graph_mode)
+        chunks = [
+            {requests[place].id: keys for place, keys in chunk.items()}
+            for chunk in self.context_chunks()
+        ]
+        tokens = int(self.query_lens.sum()), self.padded_tokens
+        return Batch(*tokens, requests, self.graph_mode, self.purpose, chunks)
 
 
 @dataclass(slots=True)
@@ -64,6 +87,7 @@ class Step:
     time: float
     epoch: int  # of the weights
     batch: StepBatch
+    lengths_on_page: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,10 +102,20 @@ class Hit:
     last_clean_site: str | None
     earlier_site: str | None  # where other requests went bad before, in the same step
     is_aftermath: bool  # of an incident that these requests already have
+    site_words: NDArray[np.int64]  # the step's, for every site
 
     @property
     def bad_input(self) -> bool:
         return bool(self.ledger.flags & layout.BAD_INPUT)
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """The null block, which unused block-table entries point at, went bad in a step."""
+
+    step: Step
+    sites: list[Site]  # the cache writes, in execution order
+    order: int
 
 
 def timestamp(seconds: float) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from nanprobe.device import layout
@@ -16,10 +17,11 @@ from nanprobe.incident.record import Unwatched
 from nanprobe.settings import Settings
 from nanprobe.tracer.arming import Arming
 from nanprobe.tracer.coverage import Coverage
+from nanprobe.tracer.drafts import Drafts, Identity
 from nanprobe.tracer.history import History
 from nanprobe.tracer.hits import HitFinder
 from nanprobe.tracer.readback import Page, Readback
-from nanprobe.tracer.recorder import Identity, Recorder
+from nanprobe.tracer.recorder import Recorder
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import Step, StepBatch
 from nanprobe.tracer.writer import Writer
@@ -37,6 +39,7 @@ class Tracer:
         identity: Identity,
         gaps: Sequence[Unwatched] = (),
     ) -> None:
+        """`rows` is the most rows in each row space. That of DRAFT is also the most requests."""
         self_test(link, settings.kernels)
         self.sites, self._link = sites, link
         self._buffers = Buffers(
@@ -48,27 +51,28 @@ class Tracer:
         self._history = History(settings.timeline_steps)
         self._finder = HitFinder(sites)
         self._arming = Arming(settings.snapshot_interval)
-        self._recorder = Recorder(settings.dir, sites, identity, self.coverage.unwatched)
+        drafts = Drafts(sites, identity, self.coverage.unwatched)
+        self._recorder = Recorder(settings.dir, sites, drafts)
         self._writer = Writer(self._recorder, link, self._buffers.arena, self._arming)
-        self._readback = Readback(link, self._buffers.ledger, self._consume)
+        self._readback = Readback(link, self._buffers.ledger, rows[layout.DRAFT], self._consume)
         self._steps = 0
         self._open: tuple[Step, Page] | None = None
-        self._has_live_rows = False
 
     @property
     def incidents(self) -> list[Path]:
         return list(self._recorder.folders)
 
-    def begin(self, batch: StepBatch, mapped_slots: int = UNLIMITED) -> None:
-        """Call before each real forward, on the compute stream."""
+    def begin(
+        self, batch: StepBatch, mapped_slots: int = UNLIMITED, kv_lens: torch.Tensor | None = None
+    ) -> None:
+        """Call before each real forward, on the compute stream.
+
+        Give `kv_lens`, as int32 on the device, if the batch's are only an upper bound.
+        """
         self.end()
         self._steps += 1
-        if (page := self._readback.reserve()) is None:
-            self.coverage.add_gap("some steps", "the device fell too far behind the host")
-            self.idle()
+        if not (opened := self._open_step(batch)):
             return
-        self._open = Step(self._steps, time.time(), self._link.epoch, batch), page
-        self._has_live_rows = True
         now = time.monotonic()
         generation = self._arming.generation(now)
         for site, muted in self._arming.mute_changes(now):
@@ -77,6 +81,14 @@ class Tracer:
         for first, stop in self._finder.poisoned_runs(batch):
             for space, starts in enumerate(batch.row_starts or ()):
                 self._buffers.mark(space, starts[first], starts[stop], layout.MARK_POISONED)
+        if kv_lens is not None:
+            self._readback.send_lengths(*opened, kv_lens)
+
+    def idle(self, purpose: str = "dummy") -> None:
+        """Call before a forward that serves no request. Only its cache writes are watched."""
+        self.end()
+        if self._open_step(StepBatch.empty(purpose)):
+            self._buffers.begin(self._steps, 0, [0] * layout.SPACES)
 
     def end(self) -> None:
         """Call after the step's last probe. Does nothing if no step is open."""
@@ -84,12 +96,13 @@ class Tracer:
             sent, self._open = self._open, None
             self._readback.send(*sent)
 
-    def idle(self) -> None:
-        """Call before a forward that serves no request."""
-        self.end()
-        if self._has_live_rows:
-            self._has_live_rows = False
+    def _open_step(self, batch: StepBatch) -> tuple[Step, Page] | None:
+        if page := self._readback.reserve():
+            self._open = Step(self._steps, time.time(), self._link.epoch, batch), page
+        else:
+            self.coverage.add_gap("some steps", "the device fell too far behind the host")
             self._buffers.begin(self._steps, 0, [0] * layout.SPACES)
+        return self._open
 
     def note(self, event: str, detail: str = "") -> None:
         self._history.add_event(self._steps, event, detail)
@@ -104,7 +117,7 @@ class Tracer:
         """See that every probe ran. Waits for the device, so it is for start-up only."""
         words = site_words(self._buffers.ledger.cpu().numpy(), len(self.sites))
         # Warm-up need not sample, so the first real step vouches for those sites.
-        excused = [site.space == layout.LOGITS for site in self.sites]
+        excused = [site.space != layout.TOKENS for site in self.sites]
         self.coverage.check(words[:, layout.SITE_ORDER] + excused, "during warm-up")
 
     def catch_up(self, timeout: float) -> None:
@@ -133,8 +146,13 @@ class Tracer:
 
     def _consume(self, step: Step, page: NDArray[np.int64]) -> None:
         words = site_words(page, len(self.sites))
-        orders = words[:, layout.SITE_ORDER]
-        self._history.add_step(step, words)
-        self.coverage.check(orders, f"in step {step.number}")
-        for hit in self._finder.find(step, page, orders):
-            self._writer.submit(hit, self._history.freeze())
+        is_serving = step.batch.purpose == "serving"
+        hazard = self._finder.find_hazard(step, words)
+        if is_serving or hazard:  # an idle rank's dummy steps would crowd out all the others
+            self._history.add_step(step, words)
+        if hazard:
+            self._writer.submit_hazard(hazard, self._history.freeze())
+        if is_serving:
+            self.coverage.check(words[:, layout.SITE_ORDER], f"in step {step.number}")
+            for hit in self._finder.find(step, page, words):
+                self._writer.submit(hit, self._history.freeze())

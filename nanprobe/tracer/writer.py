@@ -4,6 +4,7 @@ import functools
 import queue
 import threading
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -14,7 +15,7 @@ from nanprobe.tracer.arming import Arming
 from nanprobe.tracer.evidence import Evidence, gather
 from nanprobe.tracer.history import Past
 from nanprobe.tracer.recorder import Recorder
-from nanprobe.tracer.step import Hit
+from nanprobe.tracer.step import Hazard, Hit
 
 _BACKLOG = 1024
 _SAVE_COUNTS_SECONDS = 0.5
@@ -23,10 +24,9 @@ _SAVE_COUNTS_SECONDS = 0.5
 class Writer:
     def __init__(self, recorder: Recorder, link: Link, arena: torch.Tensor, arming: Arming) -> None:
         self._recorder, self._link, self._arena, self._arming = recorder, link, arena, arming
-        # A hit to record, an event to set once all before it is on disk, or None to stop.
-        self._work: queue.SimpleQueue[tuple[Hit, Past] | threading.Event | None] = (
-            queue.SimpleQueue()
-        )
+        # A job, an event to set once all before it is on disk, or None to stop.
+        self._work: queue.SimpleQueue[Callable[[], None] | threading.Event | None]
+        self._work = queue.SimpleQueue()
         self._seen: set[tuple[int, int]] = set()
         self._thread = threading.Thread(target=self._run, name="nanprobe-writer", daemon=True)
         self._thread.start()
@@ -41,7 +41,11 @@ class Writer:
         elif hit.ledger.generation or likeness not in self._seen or self._work.qsize() < _BACKLOG:
             self._seen.add(likeness)
             self.is_settled = False
-            self._work.put((hit, past))
+            self._work.put(functools.partial(self._write, hit, past))
+
+    def submit_hazard(self, hazard: Hazard, past: Past) -> None:
+        if self._work.qsize() < _BACKLOG:
+            self._work.put(functools.partial(self._recorder.record_hazard, hazard, past))
 
     def wait(self, timeout: float) -> bool:
         """Returns whether all that was submitted is on disk."""
@@ -64,9 +68,9 @@ class Writer:
             if item is None:
                 return
             try:
-                if isinstance(item, tuple):
-                    self._write(*item)
-                if not isinstance(item, tuple) or time.monotonic() > saved + _SAVE_COUNTS_SECONDS:
+                if callable(item):
+                    item()
+                if not callable(item) or time.monotonic() > saved + _SAVE_COUNTS_SECONDS:
                     saved = time.monotonic()
                     self._recorder.save_counts()
             except Exception:

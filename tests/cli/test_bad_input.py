@@ -53,7 +53,11 @@ def test_a_bad_record(make_incident, text, cause):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"step": "7"}, "step should be int"), ({"time": "noon"}, "ISO 8601"), ({"batch": None}, "not null")],
+    [
+        ({"step": "7"}, "step should be int"),
+        ({"time": "noon"}, "ISO 8601"),
+        ({"batch": None}, "not null"),
+    ],
 )
 def test_a_wrong_type_is_named(make_incident, change, cause):
     assert cause in refusal("show", make_incident(**change))

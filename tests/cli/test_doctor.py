@@ -17,8 +17,12 @@ def test_a_good_set_up_passes_without_vllm(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     done = run_python("from nanprobe.cli import main; main()", "doctor", "--json", without=["vllm"])
     assert done.returncode == 0, done.stdout + done.stderr
-    passed = dict.fromkeys(["settings", "folder", "plugin", "VLLM_PLUGINS", "eager", "compiled"], "ok")
-    assert statuses(json.loads(done.stdout)) == passed | {"cuda graph": "ok" if HAS_GPU else "skipped"}
+    passed = dict.fromkeys(
+        ["settings", "folder", "plugin", "VLLM_PLUGINS", "eager", "compiled"], "ok"
+    )
+    assert statuses(json.loads(done.stdout)) == passed | {
+        "cuda graph": "ok" if HAS_GPU else "skipped"
+    }
 
 
 @pytest.mark.gpu
@@ -28,10 +32,10 @@ def test_the_probe_works_under_real_cuda_graphs():
 
 def test_the_graph_check_passes_on_the_graph_stand_in(monkeypatch):
     import torch
+    from rig import graphs
 
     from nanprobe.device.link import Link
     from nanprobe.device.selftest import self_test
-    from rig import graphs
 
     for name, replacement in graphs.replacements().items():
         monkeypatch.setattr(torch.cuda, name, replacement)

@@ -46,7 +46,11 @@ def test_prefill_agrees_with_torchs_own_attention(lengths, causal, key_heads):
 
 def test_the_fixed_keys():
     replay = cli_json("replay", GOLDEN)
-    assert (replay["reference"], replay["native"], replay["what_if"]) == ("finite", "unavailable", [])
+    assert (replay["reference"], replay["native"], replay["what_if"]) == (
+        "finite",
+        "unavailable",
+        [],
+    )
     assert "the kernel is at fault" in replay["conclusion"]
 
 
@@ -54,7 +58,9 @@ def test_the_fixed_keys():
     ("name", "value", "cause", "words"),
     [("k", torch.nan, "bad_input", "look upstream"), ("q", 3e38, "computed", "may be innocent")],
 )
-def test_operands_with_no_finite_result_do_not_blame_the_kernel(tmp_path, name, value, cause, words):
+def test_operands_with_no_finite_result_do_not_blame_the_kernel(
+    tmp_path, name, value, cause, words
+):
     snapshot = read_snapshot(SNAPSHOT)
     snapshot.tensors[name].tensor[22] = value
     record = dataclasses.replace(embedded_record(SNAPSHOT), cause=cause)

@@ -6,7 +6,9 @@ import pytest
 
 from tests.helpers import GOLDEN, cli_json, run_cli, run_python
 
-SENTENCE = "FA4 prefill attention produced NaN or Inf from finite operands in layer 1 at KV length 20."
+SENTENCE = (
+    "FA4 prefill attention produced NaN or Inf from finite operands in layer 1 at KV length 20."
+)
 
 
 @pytest.mark.parametrize("name", ["", "incident.json", "snapshot.safetensors", "timeline.h5"])
@@ -27,7 +29,11 @@ def test_a_folder_is_listed_oldest_first_and_show_takes_the_earliest(make_incide
     assert [each["id"] for each in cli_json("list", root)] == ["b-earlier", "a-later"]
     assert cli_json("show", root)["id"] == "b-earlier"
     assert "earliest origin of 2 incidents" in run_cli("show", root).stderr
-    assert run_cli("list", root).stdout.splitlines()[1].split()[:3] == ["b-earlier", "computed", "1"]
+    assert run_cli("list", root).stdout.splitlines()[1].split()[:3] == [
+        "b-earlier",
+        "computed",
+        "1",
+    ]
 
 
 def test_path_defaults_to_the_servers_folder(make_incident, monkeypatch):
@@ -38,7 +44,9 @@ def test_path_defaults_to_the_servers_folder(make_incident, monkeypatch):
 
 def test_an_empty_folder_is_not_called_healthy(tmp_path):
     assert cli_json("list", tmp_path) == []
-    assert "no non-finite value was recorded at the watched sites" in run_cli("list", tmp_path).stdout
+    assert (
+        "no non-finite value was recorded at the watched sites" in run_cli("list", tmp_path).stdout
+    )
     assert run_cli("show", tmp_path).exit_code == 2
 
 
@@ -88,5 +96,7 @@ def test_keys_from_a_later_release_are_ignored(make_incident):
 
 @pytest.mark.parametrize("path", [GOLDEN, GOLDEN / "snapshot.safetensors"], ids=["folder", "file"])
 def test_show_needs_no_torch(path):
-    done = run_python("from nanprobe.cli import main; main()", "show", path, without=["torch", "h5py"])
+    done = run_python(
+        "from nanprobe.cli import main; main()", "show", path, without=["torch", "h5py"]
+    )
     assert done.stdout.startswith(SENTENCE), done.stderr

@@ -12,7 +12,7 @@ from nanprobe.device.link import Link
 from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.settings import Settings
-from nanprobe.tracer.recorder import Identity
+from nanprobe.tracer.drafts import Identity
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import StepBatch
 from nanprobe.tracer.tracer import Tracer
@@ -41,10 +41,12 @@ class LateLink(Link):
         event.query = lambda: self.touches.append(threading.current_thread().name) or event.done
         return event
 
-    def send(self, source, target, event):
-        event.done = False
+    def send(self, source, target):
         target.fill_(-1)  # what a reader would see who did not wait for the event
         self.stream.append(lambda: target.copy_(source))
+
+    def record(self, event):
+        event.done = False
         self.stream.append(lambda: setattr(event, "done", True))
         self.stream.append(None)
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import nanprobe
-from tests.helpers import affected, cli_json, run_python
+from tests.helpers import affected, cli_json, evidence, run_python
 
 
 class Apply(nn.Module):
@@ -71,7 +71,7 @@ def test_a_linear_overflow_is_shown_by_the_reference(tmp_path):
     model[0].weight.data[2] = 300
     [incident] = trace(tmp_path, model, torch.full((2, 8), 100.0).half())
     assert verdicts([incident]) == [("0", "overflow")]
-    assert "2.4e+05" in incident["evidence"][-1]
+    assert "2.4e+05" in evidence(incident)
     assert "overflow" in cli_json("replay", tmp_path)["conclusion"]
 
 
@@ -87,7 +87,7 @@ def test_a_bad_weight_is_named(tmp_path):
     model[1].bias.data[2] = math.nan
     [incident] = trace(tmp_path, model, torch.randn(2, 4))
     assert verdicts([incident]) == [("1", "bad_weight")]
-    assert "bias has 1 NaN" in incident["evidence"][-1]
+    assert "bias has 1 NaN" in evidence(incident)
 
 
 def test_an_op_in_place_is_not_cleared_or_blamed(tmp_path):

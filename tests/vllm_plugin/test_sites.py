@@ -3,9 +3,9 @@
 import math
 
 import pytest
-
 from rig import Engine, Fault, RigError, checkpoint
-from tests.helpers import affected, blame, cli_json
+
+from tests.helpers import affected, blame, cli_json, evidence
 from tests.vllm_plugin.harness import CHUNKED, LONG, SHORT, snapshot_of, timeline_of, traced_engine
 
 BAD_TOKEN = 511
@@ -68,7 +68,7 @@ def test_a_true_overflow(traced):
     with traced.edited_weight(name, lambda weight: weight.mul_(300)):
         _, [incident] = traced.run([LONG])
     assert blame(incident) == ("module", 0, "overflow")
-    assert "activation reaches" in incident["evidence"][-1]
+    assert "activation reaches" in evidence(incident)
 
 
 def test_a_nan_from_an_unwatched_op_is_bracketed(traced):

@@ -1,4 +1,5 @@
 from rig import Fault
+
 from tests.helpers import blame
 from tests.vllm_plugin.harness import SHORT, served, traced_engine
 

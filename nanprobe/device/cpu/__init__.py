@@ -29,12 +29,16 @@ def probe(ledger: torch.Tensor, arena: torch.Tensor, launch: Launch, call: Seque
     book[layout.LAUNCHES] += 1
     book[site + layout.SITE_ORDER] = book[site + layout.SITE_ORDER] or book[layout.LAUNCHES]
     live = int(book[layout.LIVE + call[layout.SPACE]]) - call[layout.ROW_BASE]
-    if live <= 0:
-        return
     for which in range(launch.scans):
         whole, code = launch.tensors[which], launch.codes[which]
-        tensor = whole[:live] if live < whole.shape[0] else whole
         rule = field(code, layout.RULE_SHIFT)
+        if rule == layout.HAZARD:
+            if _peak(whole, allow_mask=False) >= FLOATS[whole.dtype].limit:
+                book[site + layout.SITE_HAZARD] = 1
+            continue
+        if live <= 0:
+            continue
+        tensor = whole[:live] if live < whole.shape[0] else whole
         top = _peak(tensor, allow_mask=rule != layout.FINITE) + 1
         if which == 0:
             word = DTYPES.index(tensor.dtype) << 32 | top

@@ -13,7 +13,6 @@ from nanprobe.device.kernels.capture import capture
 from nanprobe.device.kernels.scan import is_empty, peak
 from nanprobe.device.kernels.words import (
     View,
-    clamp,
     columns_of,
     field,
     integer,
@@ -60,7 +59,9 @@ def probe_kernel(
         view = scanned_view(operands, which)
         live = tl.load(ledger + layout.LIVE + untag(call[layout.SPACE]))
         live = tl.maximum(live - untag(call[layout.ROW_BASE]), 0)
-        total = clamp(live, 0, view[layout.SIZES]) * columns_of(view)
+        rule = field(view, layout.RULE_SHIFT)
+        rows = view[layout.SIZES]
+        total = tl.where(rule == layout.HAZARD, rows, tl.minimum(live, rows)) * columns_of(view)
         share = tl.cdiv(tl.cdiv(total, SHARE), programs) * SHARE
         start = program * share
         stop = tl.minimum(start + share, total)
@@ -70,7 +71,9 @@ def probe_kernel(
                 word = field(view, layout.DTYPE_SHIFT) << 32 | top
                 tl.atomic_max(site + layout.SITE_PEAK, word, sem="relaxed")
             is_bad = top > view[layout.LIMIT]
-            if is_bad | (field(view, layout.RULE_SHIFT) == layout.CANDIDATES):
+            if rule == layout.HAZARD:
+                tl.store(site + layout.SITE_HAZARD, 1, mask=is_bad)
+            elif is_bad | (rule == layout.CANDIDATES):
                 row = _mark_rows(ledger, call, view, start, stop, is_bad)
                 if row >= 0:  # noqa: SIM102 - Triton's `and` evaluates both sides
                     if _take_arena(ledger, call):

@@ -7,6 +7,7 @@ import torch
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.engines.vllm import mla
+from nanprobe.engines.vllm.kv_cache import PAGED_OPERANDS, LayerCache
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.tracer.site import Site
@@ -15,6 +16,7 @@ _OPERANDS = OperandTable(
     [
         Operand("output", "output", layout.HEADS, layout.FINITE),
         *(Operand(name, "input", layout.HEADS, layout.FINITE) for name in ("q", "k", "v")),
+        *PAGED_OPERANDS,
     ]
 )
 
@@ -30,7 +32,55 @@ def watch(plan: Plan) -> None:
                 else:
                     _watch_whole_mla(plan, path, layer)
         elif isinstance(layer, Attention):
-            plan.skip(path, "only MLA attention has a probe")
+            with plan.seam(path):
+                _watch_ordinary(plan, path, layer)
+
+
+def _watch_ordinary(plan: Plan, path: str, layer: Any) -> None:
+    if layer.attn_type not in ("decoder", "encoder_only"):
+        plan.skip(path, "the rows of an encoder or of cross-attention are not the batch's tokens")
+        return
+    site = Site(path, "attention", layer.attn_backend.get_name(), "attention", _OPERANDS)
+    site.group, site.expects_poison = path, True
+    plan.add(site)
+    cache = LayerCache(plan, path, layer) if layer.attn_type == "decoder" else None
+    site.writer = cache.site if cache else None
+    impl = layer.impl
+    constants = {
+        "softmax_scale": impl.scale,
+        "causal": cache is not None,
+        "head_size": layer.head_size,
+        "sliding_window": layer.sliding_window,
+        "soft_cap": getattr(impl, "logits_soft_cap", None),
+        "has_alibi": getattr(impl, "alibi_slopes", None) is not None,
+        "kv_cache_dtype": layer.kv_cache_dtype,
+    }
+    if getattr(impl, "sinks", None) is not None:
+        site.weights = lambda _: {"sinks": impl.sinks}
+
+    def probe(
+        _: Any,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
+        kv_cache: torch.Tensor,
+        attn_metadata: Any,
+        output: torch.Tensor,
+        *__: Any,
+        **___: Any,
+    ) -> None:
+        if attn_metadata is None:  # profiling: no kernel runs, but the seam is shown to work
+            site.probe({})
+            return
+        tensors = {"output": output, "q": query, "k": key, "v": value}
+        scales = {f"{name}_scale": getattr(layer, f"_{name}_scale_float") for name in "qkv"}
+        site.scalars = constants | scales
+        if cache:
+            tensors |= cache.paged_operands(site)
+        site.probe(tensors)
+
+    observe(impl, "forward", after=probe)
 
 
 def _watch_whole_mla(plan: Plan, path: str, layer: Any) -> None:

@@ -3,7 +3,10 @@
 import inspect
 from typing import Any
 
+import numpy as np
+
 from nanprobe.device.ledger import UNLIMITED
+from nanprobe.engines.vllm.blocks import BlockOwners
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.errors import NanprobeError
@@ -20,31 +23,38 @@ def require_seams(runner: Any) -> None:
 
 
 def row_capacities(runner: Any) -> list[int]:
-    return [runner.max_num_tokens, runner.max_num_tokens]
+    return [runner.max_num_tokens, runner.max_num_tokens, runner.max_num_reqs]
 
 
 def follow_steps(plan: Plan, tracer: Tracer) -> None:
     runner = plan.runner
+    owners = BlockOwners(runner)
+    # The host counts draft tokens that the device may since have rejected.
+    is_speculative = getattr(plan.config, "speculative_config", None) is not None
 
     def begin(batch: Any, scheduler_output: Any, state: Any, shape: Any, *_: Any) -> None:
         # Warm-up sends made-up requests down this same path.
         if plan.is_serving:
-            tracer.begin(_describe(batch, shape), _mapped_slots(runner))
+            plan.batch = _describe(batch, shape)
+            plan.batch.blocks = owners.freeze(batch.idx_mapping_np)
+            exact = batch.seq_lens[: batch.num_reqs] if is_speculative else None
+            tracer.begin(plan.batch, _mapped_slots(runner), exact)
 
     def end_unless_sampling_follows() -> None:
         if runner.execute_model_state is None or not runner.is_last_pp_rank:
             tracer.end()
 
     def idle(*_: Any, **__: Any) -> None:
-        tracer.idle()
+        if plan.is_serving:
+            tracer.idle()
 
     observe(runner, "prepare_inputs", after=begin)  # which dummy steps do not call
     observe(runner, "execute_model", always=end_unless_sampling_follows)
     observe(runner, "sample_tokens", always=tracer.end)
     if hasattr(runner, "pool"):
         observe(runner, "pool", always=tracer.end)
-    observe(runner, "_dummy_run", before=idle)
-    observe(runner, "capture_model", before=idle)
+    observe(runner, "_dummy_run", before=idle, always=tracer.end)
+    observe(runner, "capture_model", before=idle, always=tracer.end)
 
 
 def _describe(batch: Any, shape: Any) -> StepBatch:
@@ -57,7 +67,7 @@ def _describe(batch: Any, shape: Any) -> StepBatch:
         kv_lens=batch.num_computed_tokens_np[:count] + lengths,
         prefilling=batch.is_prefilling_np[:count].copy(),
         padded_tokens=batch.num_tokens_after_padding,
-        row_starts=(starts, batch.cu_num_logits_np[: count + 1].copy()),
+        row_starts=(starts, batch.cu_num_logits_np[: count + 1].copy(), np.arange(count + 1)),
         graph_mode=shape.cg_mode.name.lower(),
     )
 

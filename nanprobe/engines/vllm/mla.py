@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from nanprobe.engines.vllm import mla_operands as operands
+from nanprobe.engines.vllm.kv_cache import LayerCache
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.tracer.site import Site
@@ -20,6 +21,7 @@ class _Sites:
     context: Site
     merge: Site
     decode: Site
+    cache: LayerCache
 
 
 @dataclass
@@ -56,8 +58,10 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
         add("prefill_context", "prefill", prefill, "mla_prefill", operands.CONTEXT),
         add("merge", "merge", "merge_attn_states", "merge", operands.MERGE),
         add("decode", "decode", layer.attn_backend.get_name(), "mla_decode", operands.DECODE),
+        LayerCache(plan, path, layer),
     )
     sites.new_tokens.value_names = sites.context.value_names = operands.PREFILL_VALUES
+    sites.decode.writer = sites.cache.site
     sites.decode.value_names = ("max_seq_len",)
     sites.context.expects_poison = sites.decode.expects_poison = True
 
@@ -77,10 +81,28 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
         # With a prepared query, a fused kernel has consumed these, and they may be stale.
         inputs = {"q": q, "kv_c": k_c_normed, "k_pe": k_pe} if mqa_q_prepared is None else {}
         _running.call = _Call(sites, attn_metadata, inputs)
+        prefill = attn_metadata.prefill
+        if plan.batch and prefill and prefill.chunked_context:
+            chunks, first = prefill.chunked_context.chunks, attn_metadata.num_decodes
+            plan.batch.context_chunks = functools.partial(_keys_in_chunks, chunks, first)
+
+    def leave(*_: Any, **__: Any) -> None:
+        # Unlike a decode, a prefill does not read back the slots that it wrote.
+        if (call := _running.call) and call.metadata.num_prefills and call.inputs:
+            metadata = call.metadata
+            rows = slice(metadata.num_decode_tokens, metadata.num_actual_tokens)
+            inputs = {name: call.inputs[name][rows] for name in ("kv_c", "k_pe")}
+            sites.cache.probe_written(metadata.slot_mapping[rows], inputs, rows.start)
 
     _watch_shared(layer.prefill_backend.__class__)
     observe(layer.impl, "forward_mqa", after=_after_decode)
-    observe(layer, "forward_impl", before=enter, always=lambda: setattr(_running, "call", None))
+    observe(
+        layer,
+        "forward_impl",
+        before=enter,
+        after=leave,
+        always=lambda: setattr(_running, "call", None),
+    )
 
 
 @functools.cache
@@ -95,6 +117,14 @@ def _watch_shared(backend: type) -> None:
 def _watch_merge() -> None:
     module = importlib.import_module("vllm.model_executor.layers.attention.mla_attention")
     observe(module, "merge_attn_states", after=_after_merge)
+
+
+def _keys_in_chunks(chunks: list[Any], first: int) -> list[dict[int, int]]:
+    """A chunk's `seq_lens` is on the host. `first` is the first prefill's place in the batch."""
+    return [
+        dict(enumerate(chunk.seq_lens.tolist(), first + chunk.request_slice.start))
+        for chunk in chunks
+    ]
 
 
 def _prefill_name(backend: Any) -> str:
@@ -119,6 +149,8 @@ def _after_context_chunk(
         start = call.chunk_start = chunk.token_slice.start
         tensors = {"q": q, "k": k, "v": v}
         tensors |= {"cu_seqlens_q": chunk.query_start_loc, "cu_seqlens_k": chunk.cu_seq_lens}
+        if not chunk.all_rows_active:  # with no keys, an LSE of Inf is right; the merge is next
+            result = result[0]
         values = chunk.max_query_len, chunk.max_seq_len, chunk.index
         _probe_prefill(call, call.sites.context, backend, result, tensors, start, *values)
 
@@ -178,6 +210,7 @@ def _after_decode(
         "q_scale": layer._q_scale_float,
         "k_scale": layer._k_scale_float,
         "kv_cache_dtype": layer.kv_cache_dtype,
+        "slot_axis": 1,
         "kv_lora_rank": layer.kv_lora_rank,
         "qk_nope_head_dim": layer.qk_nope_head_dim,
         "causal": bool(getattr(attn_metadata, "causal", True)),
@@ -188,6 +221,7 @@ def _after_decode(
         "output": output,
         **{name: tensor[:rows] for name, tensor in call.inputs.items()},
         **query,
+        "null_block": call.sites.cache.null_block(),
         "kv_cache": kv_c_and_k_pe_cache,
         "block_table": attn_metadata.decode.block_table,
         "seq_lens": attn_metadata.decode.seq_lens,

@@ -5,14 +5,11 @@ from nanprobe.device.layout import (
     HEADS,
     KEY_STARTS,
     KEYS,
-    LENGTHS,
-    MASKED,
-    PAGES,
     QUERY_STARTS,
     ROWS,
-    TABLE,
 )
 from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.engines.vllm.kv_cache import PAGED_OPERANDS
 
 _OUTPUT = Operand("output", "output", HEADS, FINITE)
 
@@ -22,7 +19,7 @@ def _prefill(key_role: str) -> OperandTable:
     return OperandTable(
         [
             _OUTPUT,
-            Operand("lse", "output", HEADS, FINITE),  # every query of a call has keys in it
+            Operand("lse", "output", HEADS, FINITE),
             Operand("q", "input", HEADS, FINITE),
             Operand("k", key_role, KEYS),
             Operand("v", key_role, KEYS),
@@ -42,9 +39,9 @@ MERGE = OperandTable(
         Operand("lse", "output", HEADS, FINITE),
         Operand("prefix_output", "input", HEADS),
         Operand("suffix_output", "input", HEADS),
-        # -inf marks a request that has no context.
-        Operand("prefix_lse", "input", HEADS, MASKED),
-        Operand("suffix_lse", "input", HEADS, MASKED),
+        # An Inf of either sign marks a side with no keys. Their producers scanned them.
+        Operand("prefix_lse", "inner", HEADS),
+        Operand("suffix_lse", "inner", HEADS),
     ]
 )
 
@@ -56,9 +53,6 @@ DECODE = OperandTable(
         Operand("kv_c", "input", ROWS, FINITE),
         Operand("k_pe", "input", ROWS, FINITE),
         *(Operand(name, "input", HEADS) for name in ("query", "query_nope", "query_rope")),
-        Operand("kv_cache", "cache", PAGES),
-        Operand("block_table", "index", TABLE),
-        Operand("seq_lens", "index", LENGTHS),
-        Operand("query_start_loc", "index", QUERY_STARTS),
+        *PAGED_OPERANDS,
     ]
 )

@@ -1,13 +1,14 @@
 """The sites of one worker, and the gaps between them, as the seams find them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
 from nanprobe.incident.record import Unwatched
 from nanprobe.tracer.site import Site
+from nanprobe.tracer.step import StepBatch
 
 
 class Plan:
@@ -17,7 +18,9 @@ class Plan:
         self.sites: list[Site] = []
         self.gaps: list[Unwatched] = []
         self.traced: list[Site] = []  # those that torch.compile sees
+        self.null_scans: list[Callable[[], None]] = []  # one for each layer's cache
         self.is_serving = False
+        self.batch: StepBatch | None = None  # of the latest real step
 
     def add(self, site: Site, *, traced: bool = False) -> Site:
         self.sites.append(site)

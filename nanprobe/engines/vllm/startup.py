@@ -13,6 +13,8 @@ from nanprobe.engines.vllm import (
     batch,
     compile_cache,
     deep,
+    draft,
+    embeddings,
     lifecycle,
     logits,
     mlp,
@@ -42,9 +44,13 @@ def start(worker: Any, settings: Settings) -> Tracer | None:
 
 def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
     batch.require_seams(plan.runner)
+    with plan.seam("input_embeddings"):
+        embeddings.watch(plan)
     if settings.level != "light":
         _watch_layers(plan, settings.level)
     logits.watch(plan)
+    with plan.seam("the draft model"):
+        draft.watch(plan)
     compile_cache.separate(plan, settings)
     identity = identify(worker, settings)
     rows = batch.row_capacities(plan.runner)
@@ -58,6 +64,10 @@ def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
         tracer.check_warm_up()
         plan.is_serving = True
         tracer.note("warm_up")
+        tracer.idle("warm_up")
+        for scan_null_block in plan.null_scans:
+            scan_null_block()
+        tracer.end()
         if problem := folder_problem(settings.dir):  # better learnt now than after the fault
             log.error("nanprobe: %s.", problem)
         log.info(

@@ -1,0 +1,116 @@
+"""One layer's KV cache: its pages, its null block, and the site of the write to it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanprobe.device import layout
+from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.engines.vllm.plan import Plan
+from nanprobe.numerics.formats import as_integers
+from nanprobe.tracer.site import Site
+
+_NULL_BLOCK = Operand("null_block", "cache", layout.WHOLE, layout.HAZARD)
+PAGED_OPERANDS = (
+    _NULL_BLOCK,
+    Operand("kv_cache", "cache", layout.PAGES),
+    Operand("block_table", "index", layout.TABLE),
+    Operand("seq_lens", "index", layout.LENGTHS),
+    Operand("query_start_loc", "index", layout.QUERY_STARTS),
+)
+_WRITE = OperandTable(
+    [
+        Operand("output", "output", rule=layout.FINITE),
+        Operand("kv_c", "input", rule=layout.FINITE),
+        Operand("k_pe", "input", rule=layout.FINITE),
+        Operand("slot_mapping", "index"),
+        _NULL_BLOCK,
+    ]
+)
+
+
+class LayerCache:
+    """In a decode step the write has no launch of its own.
+
+    The attention probe scans the null block for it, and attention reads the slots just written,
+    so a bad write shows there and the snapshot tells the two apart.
+    """
+
+    def __init__(self, plan: Plan, path: str, layer: Any) -> None:
+        self._runner, self._layer = plan.runner, layer
+        backend = f"{type(layer.impl).__name__}.do_kv_cache_update"
+        self.site = plan.add(Site(f"{path}.kv_write", "kv_write", backend, "kv_write", _WRITE))
+        self.site.writer = self.site
+        plan.null_scans.append(lambda: self.site.probe({"null_block": self.null_block()}))
+
+    def pages(self) -> Tensor:
+        """The cache in its true dtype. A format that mixes several in a row stays bytes."""
+        cache: Tensor = self._layer.kv_cache
+        if not self._layer.kv_cache_dtype.startswith(("fp8", "nvfp4", "int", "turbo")):
+            return cache
+        return cache.view(_plain_fp8().get(self._layer.kv_cache_dtype, torch.uint8))
+
+    def null_block(self) -> Tensor | None:
+        # A hybrid model keeps states of other dtypes in the same memory.
+        if getattr(self._runner.kv_cache_config, "needs_kv_cache_zeroing", False):
+            return None
+        pages = self.pages()
+        return _in_memory_order(pages)[:1] if pages.numel() else None
+
+    def paged_operands(self, site: Site) -> dict[str, Tensor | None]:
+        """For a cache of blocks by heads by slots. Also tells `site` how to read the pages.
+
+        The indices are the runner's own buffers, since each backend holds them differently.
+        """
+        runner, pages, group = self._runner, self.pages(), self._group
+        tables = runner.block_tables
+        if group is None or pages.dim() != 4 or pages.shape[2] != tables.block_sizes[group]:
+            site.unkept = ("kv_cache",)
+            return {}
+        ordered = _in_memory_order(pages)
+        site.page_size = pages.shape[2]
+        site.scalars["slot_axis"] = 2 if ordered is pages else 1
+        return {
+            "null_block": self.null_block(),
+            "kv_cache": ordered,
+            "block_table": tables.input_block_tables[group],
+            "seq_lens": runner.input_buffers.seq_lens,
+            "query_start_loc": runner.input_buffers.query_start_loc,
+        }
+
+    def probe_written(self, slots: Tensor, inputs: dict[str, Tensor], row_base: int) -> None:
+        """Read back the slots of an MLA cache that these rows went to."""
+        pages, layer = self.pages(), self._layer
+        page_size = pages.shape[1]
+        # Padding's slot of -1 would wrap to the last block, which need not be mapped.
+        safe = slots.clamp(0, len(pages) * page_size - 1)
+        written = as_integers(pages)[safe // page_size, safe % page_size].view(pages.dtype)
+        self.site.scalars = {
+            "kv_cache_dtype": layer.kv_cache_dtype,
+            "k_scale": layer._k_scale_float,
+        }
+        extras = {"null_block": self.null_block(), "slot_mapping": slots}
+        self.site.probe({"output": written, **inputs, **extras}, row_base)
+
+    @functools.cached_property
+    def _group(self) -> int | None:
+        name = self._layer.kv_sharing_target_layer_name or self._layer.layer_name
+        groups = enumerate(self._runner.kv_cache_config.kv_cache_groups)
+        return next((index for index, group in groups if name in group.layer_names), None)
+
+
+def _in_memory_order(pages: Tensor) -> Tensor:
+    """Heads and slots in the order in which they lie, so that a page is scanned as one run."""
+    return (
+        pages.transpose(1, 2) if pages.dim() == 4 and pages.stride(1) < pages.stride(2) else pages
+    )
+
+
+@functools.cache
+def _plain_fp8() -> dict[str, torch.dtype]:
+    from vllm.platforms import current_platform
+
+    e4m3 = current_platform.fp8_dtype()
+    return {"fp8": e4m3, "fp8_e4m3": e4m3, "fp8_e5m2": torch.float8_e5m2}

@@ -143,7 +143,17 @@ def test_a_leaf_refuses_what_the_real_kernel_or_the_stand_in_cannot_do(worker):
         worker.binder.function(moe_sum, "moe", moe.silu_and_mul)
 
 
-@pytest.mark.parametrize("fields", [{"leaf": "fa4"}, {"rows": "some"}, {"part": "context"}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"leaf": "fa4"},
+        {"rows": "some"},
+        {"part": "context"},
+        {"defect": "unguarded"},
+        {"target": "lse"},
+        {"during": "dummy"},
+    ],
+)
 def test_a_fault_that_could_never_fire_is_refused(fields):
     with pytest.raises(ValueError, match=next(iter(fields))):
         Fault(**{"leaf": "decode", **fields})

@@ -4,10 +4,24 @@ Importing this package does not import vLLM: every engine lives in a child proce
 """
 
 from rig.checkpoints import checkpoint
+from rig.draft import MTP, add_draft
 from rig.engine import Engine, Reply
 from rig.faults import LEAVES, Fault
 from rig.options import MODES
 from rig.process import RigError
+from rig.qwen import as_qwen3
 from rig.server import Server
 
-__all__ = ["LEAVES", "MODES", "Engine", "Fault", "Reply", "RigError", "Server", "checkpoint"]
+__all__ = [
+    "LEAVES",
+    "MODES",
+    "MTP",
+    "Engine",
+    "Fault",
+    "Reply",
+    "RigError",
+    "Server",
+    "add_draft",
+    "as_qwen3",
+    "checkpoint",
+]

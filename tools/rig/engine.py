@@ -68,6 +68,10 @@ class Engine(EngineProcess):
         params = {"temperature": 0, "max_tokens": 4, **sampling_params}
         return self.on_llm(_generate, [list(prompt) for prompt in prompts], params)
 
+    def dummy_step(self) -> None:
+        """Runs the step that an idle data-parallel replica runs."""
+        self.on_workers(lambda worker: worker.execute_dummy_batch())
+
     def on_llm(self, fn: Callable[..., T], *args: Any) -> T:
         """Returns `fn(llm, *args)`, called in the engine's process."""
         result: T = self._ask(_pickle_call(fn, args))

@@ -10,10 +10,30 @@ from typing import Any, Literal, get_args
 
 import torch
 
-Leaf = Literal["prefill", "merge", "decode", "cache_write", "cache_gather", "moe", "attention"]
+Leaf = Literal[
+    "prefill",
+    "merge",
+    "decode",
+    "cache_write",
+    "cache_gather",
+    "moe",
+    "attention",
+    "top_k_top_p",
+    "logprobs",
+]
 RowChoice = Literal["chosen", "padding", "all"]
 Part = Literal["any", "new_tokens", "context"]
+During = Literal["any", "warm_up", "dummy", "served"]
+Target = Literal["output", "lse"]
 LEAVES: tuple[Leaf, ...] = get_args(Leaf)
+
+# The experts' stand-ins differ by checkpoint, so "moe" takes any name.
+_DEFECTS: dict[Leaf, tuple[str, ...]] = {
+    "decode": ("reads_tail", "reads_null_block"),
+    "attention": ("reads_tail", "reads_null_block"),
+    "merge": ("unguarded",),
+    "top_k_top_p": ("packed_rows",),
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +56,10 @@ class Fault:
         part: For "prefill": the call over the new tokens, or those over chunks of context.
         witness: Save the call's arguments and outputs whenever the fault fires.
         defect: Instead of writing `value`, the leaf computes with this named mistake.
+        during: The kind of step. "warm_up" is all that precedes serving, capture included.
+            "dummy" is a later step without requests, as an idle replica runs.
+        target: For "prefill": write to the output, or only to the log-sum-exp.
+        draft: True for the draft model's layers only, and False for the target's only.
     """
 
     leaf: Leaf
@@ -50,14 +74,27 @@ class Fault:
     part: Part = "any"
     witness: bool = False
     defect: str | None = None
+    during: During = "any"
+    target: Target = "output"
+    draft: bool | None = None
 
     def __post_init__(self) -> None:
-        for field, choices in (("leaf", Leaf), ("rows", RowChoice), ("part", Part)):
+        kinds = {"leaf": Leaf, "rows": RowChoice, "part": Part, "during": During, "target": Target}
+        for field, choices in kinds.items():
             given = getattr(self, field)
             if given not in get_args(choices):
                 raise ValueError(f"{field} is {given!r}; choose from {get_args(choices)}")
         if self.part != "any" and self.leaf != "prefill":
             raise ValueError(f"only the prefill leaf has parts, and this is {self.leaf!r}")
+        if self.target == "lse" and self.leaf != "prefill":
+            raise ValueError(f"only prefill has the target 'lse', and this is {self.leaf!r}")
+        defects = _DEFECTS.get(self.leaf, ())
+        if self.defect is not None and self.leaf != "moe" and self.defect not in defects:
+            raise ValueError(f"defect is {self.defect!r}; {self.leaf!r} has {defects or 'none'}")
+        if self.during in ("warm_up", "dummy") and self.rows == "chosen" and not self.defect:
+            raise ValueError(
+                f"during {self.during!r} no row is live; set rows to 'padding' or 'all'"
+            )
 
 
 class FaultFolder:

@@ -17,6 +17,9 @@ _COMPILATION: dict[str, dict[str, Any]] = {
 }
 MODES = tuple(_COMPILATION)
 
+# A published model has far more layers than the rig's, and its longest request must fit the cache.
+_PUBLISHED_MODEL_LEN = 2048
+
 _DEFAULTS = {
     "max_model_len": 16384,
     # The profile run is this long, and at 8,000 tokens it adds seconds to every start.
@@ -34,8 +37,14 @@ def engine_options(model: Path, mode: str, overrides: Mapping[str, Any]) -> dict
     if mode not in MODES:
         raise ValueError(f"mode is {mode!r}; choose from {MODES}")
     options: dict[str, Any] = {**_DEFAULTS, "enforce_eager": mode == "eager"}
-    if "vision_config" in json.loads((model / "config.json").read_text()):
+    config = json.loads((model / "config.json").read_text())
+    if "vision_config" in config:
         options["language_model_only"] = True
+    if "speculative_config" in overrides:
+        options["kv_cache_memory_bytes"] *= 2  # the draft's layer has a cache too
+    positions = config.get("max_position_embeddings", options["max_model_len"])
+    if positions < options["max_model_len"]:
+        options["max_model_len"] = min(positions, _PUBLISHED_MODEL_LEN)
     compilation = dict(_COMPILATION[mode])
     if compilation.get("cudagraph_mode", "NONE") != "NONE":
         compilation["cudagraph_capture_sizes"] = CAPTURE_SIZES

@@ -14,7 +14,23 @@ def install() -> None:
     libdevice.isnan = lambda x: x != x
     # A GPU does not warn about arithmetic on NaN or Inf.
     np.seterr(all="ignore")
+    _let_argmax_take_all_nan()
     patch_language_once_per_launch()
+
+
+def _let_argmax_take_all_nan() -> None:
+    """NumPy raises on a block of nothing but NaN, which a large vocabulary makes of a bad row."""
+    min_max = interpreter.ReduceOps.min_max
+
+    def first_if_all_nan(values: Any, **axes: Any) -> Any:
+        return np.argmax(np.where(np.isnan(values), -np.inf, values), **axes)
+
+    def tolerant(self: Any, input: Any, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
+        if idx_reduce_op is np.nanargmax and (input.handle.data != input.handle.data).any():
+            idx_reduce_op = first_if_all_nan
+        return min_max(self, input, val_reduce_op, idx_reduce_op)
+
+    interpreter.ReduceOps.min_max = tolerant
 
 
 def patch_language_once_per_launch() -> None:

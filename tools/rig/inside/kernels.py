@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from rig.inside import expert_kernels
+from rig.inside import expert_kernels, sampler_kernels
 from rig.inside.binding import Binder
 from rig.inside.modules import patchable
 from rig.inside.sites import current_site, watch_lookup
-from rig.leaves import attention, cache
+from rig.leaves import attention, cache, paged
 from rig.leaves.injection import Injector
 
 _BACKENDS = "vllm.v1.attention.backends"
@@ -23,10 +23,13 @@ def install(model_config: Any, injector: Injector) -> Binder:
     binder = Binder(injector, current_site)
     if model_config.use_mla:
         _mla_prefill(binder)
+        _trtllm_ragged_prefill(binder)
         _mla_decode(binder)
+        _triton_mla_decode(binder)
     else:
         _ordinary_attention(binder)
     expert_kernels.install(model_config, binder)
+    sampler_kernels.install(binder)
     return binder
 
 
@@ -50,19 +53,41 @@ def _mla_prefill(binder: Binder) -> None:
     watch_lookup(patchable(f"{_LAYERS}.attention.mla_attention"), "get_attention_context")
 
 
+def _trtllm_ragged_prefill(binder: Binder) -> None:
+    # The backend imports the kernel afresh in each call.
+    flashinfer = patchable("flashinfer.prefill")
+    shape_hints = ["seq_lens", "max_q_len", "max_kv_len", "batch_size"]
+    flashinfer.trtllm_ragged_attention_deepseek = binder.function(
+        flashinfer.trtllm_ragged_attention_deepseek,
+        "prefill",
+        attention.ragged_prefill,
+        ignore=[*shape_hints, "workspace_buffer", "o_sf_scale", "backend"],
+    )
+
+
 def _mla_decode(binder: Binder) -> None:
     backend = patchable(f"{_BACKENDS}.mla.flashinfer_mla")
-    shape_hints = ["qk_nope_head_dim", "qk_rope_head_dim", "max_seq_len"]
+    shape_hints = ["qk_nope_head_dim", "qk_rope_head_dim", "max_seq_len", "max_q_len"]
     backend.trtllm_batch_decode_with_kv_cache_mla = binder.function(
         backend.trtllm_batch_decode_with_kv_cache_mla,
         "decode",
-        attention.decode,
+        paged.decode,
         ignore=[*shape_hints, "backend", "workspace_buffer", "multi_ctas_kv_counter_buffer"],
     )
     backend.get_device_sm_count = lambda device: _B200_SM_COUNT
     # Left to itself, the backend allocates this on "cuda". Its pages are never touched.
     size = backend.FLASHINFER_MLA_LSE_WORKSPACE_BUFFER_SIZE
     backend._fi_workspace = torch.empty(size, dtype=torch.int8)
+
+
+def _triton_mla_decode(binder: Binder) -> None:
+    backend = patchable(f"{_BACKENDS}.mla.triton_mla")
+    backend.decode_attention_fwd = binder.function(
+        backend.decode_attention_fwd,
+        "decode",
+        paged.triton_decode,
+        ignore=["v_buffer", "attn_logits", "num_kv_splits", "page_size", "is_mla"],
+    )
 
 
 def _ordinary_attention(binder: Binder) -> None:
@@ -72,7 +97,7 @@ def _ordinary_attention(binder: Binder) -> None:
     backend.unified_attention = binder.function(
         backend.unified_attention,
         "attention",
-        attention.paged_attention,
+        paged.paged_attention,
         ignore=[*tuning, *scratch, "q_descale", "k_descale", "v_descale"],
     )
     backend.triton_reshape_and_cache_flash = binder.function(

@@ -29,12 +29,14 @@ from rig.leaves.injection import Injector, Step
 class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
     _warmed_up = False
     _serving = False
+    _sampling = False
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         folder = FaultFolder(Path(os.environ[environment.FOLDER]))
         dp_rank = self.parallel_config.data_parallel_index
         self._injector = Injector(folder, self.rank, dp_rank, self._current_step)
+        self._injector.first_draft_layer = self.model_config.get_total_num_hidden_layers()
         loopback.install()
         interpreter.install()
         device.install_graphs()
@@ -61,6 +63,13 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
         finally:
             self._serving = False
 
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        self._serving, self._sampling = self._warmed_up, True
+        try:
+            return super().sample_tokens(grammar_output)
+        finally:
+            self._serving = self._sampling = False
+
     def rig_call(self, call: bytes) -> bytes:
         """The far end of `Engine.on_workers`."""
         fn, args = pickle.loads(call)
@@ -82,10 +91,17 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
     def _current_step(self) -> Step:
         # Read from the runner's persistent buffers, which are current under graph replay too.
         buffers = self.model_runner.input_buffers
-        return Step(self._serving, int(buffers.query_start_loc[-1]), int(buffers.seq_lens.max()))
+        if self._sampling:
+            # A draft model runs after the sampler, on a batch of its own.
+            buffers = getattr(self.model_runner.speculator, "input_buffers", buffers)
+        tokens, longest = int(buffers.query_start_loc[-1]), int(buffers.seq_lens.max())
+        return Step(self._serving, tokens, longest, warming_up=not self._warmed_up)
 
 
 def _warm_up(worker: RigWorker) -> None:
     """Replaces the step that compiles CUDA kernels. vLLM's fake requests directly follow it."""
+    # The real step runs dummy batches through attention. An eager engine has no others.
+    if any(fault.during == "warm_up" for fault in worker._injector.folder.plan()[1]):
+        worker.execute_dummy_batch()
     if os.environ.get(environment.FAKE_REQUESTS):
         gpu_worker.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)

@@ -1,12 +1,12 @@
-"""Attention kernels: FA4 prefill, the merge of its partial results, and two paged kernels."""
+"""Attention kernels: MLA prefill over ragged keys, and the merge of its partial results."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from rig.leaves.cache import read_pages
 from rig.leaves.injection import Call, Rows
 
 # Bounds the score matrix, which would take a gigabyte for a prompt of 8,000 tokens.
@@ -56,13 +56,39 @@ def prefill(
 ) -> Tensor | tuple[Tensor, Tensor]:
     output = q.new_zeros(*q.shape[:2], v.shape[-1]) if out is None else out
     lse = torch.zeros(q.shape[1], len(q), dtype=torch.float32)
-    query_spans, key_spans = _spans(cu_seqlens_q.tolist()), _spans(cu_seqlens_k.tolist())
+    query_spans, key_spans = spans_of(cu_seqlens_q.tolist()), spans_of(cu_seqlens_k.tolist())
     for rows, keys in zip(query_spans, key_spans, strict=True):
         output[rows], lse[:, rows] = attend(q[rows], k[keys], v[keys], softmax_scale, causal)
     call.evidence["lse"] = lse
     key_counts = [keys.stop - keys.start for keys in key_spans]
-    call.corrupt(output, _rows(query_spans, key_counts), "new_tokens" if causal else "context")
+    part = "new_tokens" if causal else "context"
+    call.corrupt(
+        output, rows_of(query_spans, key_counts), part, lse.T if return_softmax_lse else None
+    )
     return (output, lse) if return_softmax_lse else output
+
+
+def ragged_prefill(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cum_seq_lens_q: Tensor,
+    cum_seq_lens_kv: Tensor,
+    bmm1_scale: float,
+    bmm2_scale: float,
+    window_left: int,
+    is_causal: bool,
+    return_lse: bool,
+    out: Tensor | None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """TRT-LLM's form of `prefill`, whose log-sum-exp is [tokens, heads] and in base 2."""
+    if window_left >= 0 or bmm2_scale != 1:
+        raise NotImplementedError("the rig's prefill has no window or output scale")
+    offsets = (cum_seq_lens_q, cum_seq_lens_kv)
+    result = prefill(call, query, key, value, *offsets, bmm1_scale, is_causal, return_lse, out)
+    lse = call.evidence["lse"] = (call.evidence["lse"].T / math.log(2)).contiguous()
+    return (result[0], lse) if return_lse else result
 
 
 def merge(
@@ -75,9 +101,13 @@ def merge(
     suffix_lse: Tensor,
 ) -> None:
     lses = torch.stack([prefix_lse, suffix_lse])
-    # A side with no keys has an LSE of either infinity, depending on the attention kernel.
-    lses = lses.masked_fill(lses == torch.inf, -torch.inf)
-    lse = lses.logsumexp(dim=0)
+    if call.has_defect("unguarded"):
+        # Exact while the prefix has keys. Without any, it is -inf + inf.
+        lse = prefix_lse + torch.nn.functional.softplus(suffix_lse - prefix_lse)
+    else:
+        # A side with no keys has an LSE of either infinity, depending on the attention kernel.
+        lses = lses.masked_fill(lses == torch.inf, -torch.inf)
+        lse = lses.logsumexp(dim=0)
     weights = (lses - lse).exp().transpose(1, 2).unsqueeze(-1)
     merged = weights[0] * prefix_output + weights[1] * suffix_output
     output.copy_(merged.masked_fill((lse == -torch.inf).T.unsqueeze(-1), 0))
@@ -87,60 +117,11 @@ def merge(
     call.corrupt(output, Rows(live=range(len(output))))
 
 
-def decode(
-    call: Call,
-    query: Tensor,
-    kv_cache: Tensor,
-    kv_lora_rank: int,
-    block_tables: Tensor,
-    seq_lens: Tensor,
-    bmm1_scale: float,
-    bmm2_scale: float,
-) -> Tensor:
-    """MLA decode: all heads share one latent for each token, as both key and value."""
-    requests, tokens_each, heads, _ = query.shape
-    dtype = torch.bfloat16 if query.element_size() == 1 else query.dtype
-    output = torch.zeros(requests, tokens_each, heads, kv_lora_rank, dtype=dtype)
-    key_counts = seq_lens.tolist()
-    for request, keys in enumerate(key_counts):
-        latent = read_pages(kv_cache.squeeze(1), block_tables[request], keys).unsqueeze(1)
-        values = latent[..., :kv_lora_rank]
-        output[request] = attend(query[request], latent, values, bmm1_scale, True)[0] * bmm2_scale
-    spans = _spans(range(0, requests * tokens_each + 1, tokens_each))
-    call.corrupt(output.flatten(0, 1), _rows(spans, key_counts))
-    return output
-
-
-def paged_attention(
-    call: Call,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    cu_seqlens_q: Tensor,
-    seqused_k: Tensor,
-    softmax_scale: float,
-    causal: bool,
-    window_size: tuple[int, int],
-    block_table: Tensor,
-    softcap: float,
-) -> None:
-    """Ordinary attention, for prefill and decode alike."""
-    if window_size[0] >= 0 or softcap or k.element_size() == 1:
-        raise NotImplementedError("the rig's attention has no window, soft cap or FP8 cache")
-    spans, key_counts = _spans(cu_seqlens_q.tolist()), seqused_k.tolist()
-    for request, (rows, keys) in enumerate(zip(spans, key_counts, strict=True)):
-        cached = [read_pages(cache, block_table[request], keys) for cache in (k, v)]
-        out[rows] = attend(q[rows], cached[0], cached[1], softmax_scale, causal)[0]
-    requests = _rows(spans, key_counts).requests
-    call.corrupt(out, Rows(requests=requests, padding=range(spans[-1].stop, len(out))))
-
-
-def _spans(offsets: Sequence[int]) -> list[slice]:
+def spans_of(offsets: Sequence[int]) -> list[slice]:
     return [slice(start, stop) for start, stop in itertools.pairwise(offsets)]
 
 
-def _rows(spans: Sequence[slice], key_counts: Sequence[int]) -> Rows:
+def rows_of(spans: Sequence[slice], key_counts: Sequence[int]) -> Rows:
     """A request with queries but no keys is padding."""
     pairs = [(range(s.start, s.stop), keys) for s, keys in zip(spans, key_counts, strict=True)]
     return Rows(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rig.faults import Fault, FaultFolder
+from rig.faults import During, Fault, FaultFolder
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,13 @@ class Step:
     served: bool
     real_tokens: int
     longest_sequence: int
+    warming_up: bool = False
+
+    @property
+    def kind(self) -> During:
+        if self.served:
+            return "served"
+        return "warm_up" if self.warming_up else "dummy"
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,8 @@ class Injector:
         self.rank = rank
         self.dp_rank = dp_rank
         self.step = step
+        # vLLM numbers a draft model's layers on from the target's.
+        self.first_draft_layer: int | None = None
         self.calls: Counter[str] = Counter()
         self.fired: Counter[tuple[str, int]] = Counter()
 
@@ -71,6 +80,8 @@ class Injector:
             and fault.layer in (None, site.layer)
             and fault.rank in (None, self.rank)
             and fault.dp_rank in (None, self.dp_rank)
+            and fault.draft in (None, self._is_draft(site))
+            and (fault.during == "any" or fault.during == self.step().kind)
             and (fault.times is None or self.fired[plan, index] < fault.times)
         }
         # Copied first, since a kernel may write over its own input.
@@ -82,6 +93,10 @@ class Injector:
             witness = {**inputs, **_copies(call.evidence), **where, "rows": call.witnessed_rows}
             self.folder.save_witness(f"{time.time_ns()}-{self.dp_rank}-{self.rank}", witness)
         return result
+
+    def _is_draft(self, site: Site) -> bool:
+        first = self.first_draft_layer
+        return first is not None and site.layer is not None and site.layer >= first
 
 
 class Call:
@@ -104,18 +119,26 @@ class Call:
     def has_defect(self, name: str) -> bool:
         return any(fault.defect == name for fault in self._armed.values())
 
-    def corrupt(self, output: Tensor, rows: Rows, part: str = "any") -> list[int]:
-        """Fires the faults that apply, and returns the rows that they hit."""
+    def corrupt(
+        self, output: Tensor, rows: Rows, part: str = "any", lse: Tensor | None = None
+    ) -> list[int]:
+        """Fires the faults that apply, and returns the rows that they hit.
+
+        `lse` is [rows, heads], and is given when the caller of the kernel asked for it.
+        """
         self.evidence["output"] = output
         hit: list[int] = []
         for key, fault in self._armed.items():
             targets = self._targets(fault, rows, len(output))
             if fault.defect or not targets or fault.part not in ("any", part):
                 continue
+            written = lse if fault.target == "lse" else output
+            if written is None:
+                continue
             if fault.rows == "chosen" and output.dim() == 3:
-                output[targets, 0] = fault.value
+                written[targets, 0] = fault.value
             else:
-                output[targets] = fault.value
+                written[targets] = fault.value
             self._injector.fired[key] += 1
             hit += targets
             if fault.witness:

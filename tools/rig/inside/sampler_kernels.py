@@ -1,0 +1,42 @@
+"""Makes leaves of two of the sampler's kernels. Both still run, in Triton's interpreter."""
+
+from torch import Tensor
+
+from rig.inside.binding import Binder
+from rig.inside.modules import patchable
+from rig.leaves.injection import Call, Rows
+
+
+def install(binder: Binder) -> None:
+    _top_k_top_p(binder)
+    _logprobs(binder)
+
+
+def _top_k_top_p(binder: Binder) -> None:
+    module = patchable("vllm.v1.sample.ops.topk_topp_sampler")
+    real = module.apply_top_k_top_p_triton
+
+    def run(
+        call: Call, logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool
+    ) -> Tensor:
+        if call.has_defect("packed_rows"):
+            packed = logits.as_strided(logits.shape, (logits.shape[1], 1))
+            real(packed, k, p, has_topp_only_rows=has_topp_only_rows)
+        else:
+            logits = real(logits, k, p, has_topp_only_rows=has_topp_only_rows)
+        call.corrupt(logits, Rows(live=range(len(logits))))
+        return logits
+
+    module.apply_top_k_top_p_triton = binder.function(real, "top_k_top_p", run)
+
+
+def _logprobs(binder: Binder) -> None:
+    module = patchable("vllm.v1.worker.gpu.sample.logprob")
+    real = module.compute_token_logprobs
+
+    def run(call: Call, logits: Tensor, token_ids: Tensor) -> Tensor:
+        logprobs: Tensor = real(logits, token_ids)
+        call.corrupt(logprobs, Rows(live=range(len(logprobs))))
+        return logprobs
+
+    module.compute_token_logprobs = binder.function(real, "logprobs", run)

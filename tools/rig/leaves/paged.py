@@ -1,0 +1,119 @@
+"""Attention kernels that read the paged cache themselves."""
+
+import torch
+from torch import Tensor
+
+from rig.leaves.attention import attend, rows_of, spans_of
+from rig.leaves.cache import read_pages
+from rig.leaves.injection import Call, Rows
+
+_NULL_BLOCK = 0
+
+
+def decode(
+    call: Call,
+    query: Tensor,
+    kv_cache: Tensor,
+    kv_lora_rank: int,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    bmm1_scale: float,
+    bmm2_scale: float,
+    cum_seq_lens_q: Tensor | None,
+) -> Tensor:
+    """FlashInfer's MLA decode: all heads share one latent for each token, as key and value.
+
+    `query` is [requests, tokens, heads, width], or with `cum_seq_lens_q` [tokens, heads, width].
+    """
+    dtype = torch.bfloat16 if query.element_size() == 1 else query.dtype
+    output = torch.zeros(*query.shape[:-1], kv_lora_rank, dtype=dtype)
+    q, out = query.flatten(0, -3), output.flatten(0, -3)
+    if cum_seq_lens_q is None:
+        spans = spans_of(range(0, len(q) + 1, query.shape[1]))
+    else:
+        spans = spans_of(cum_seq_lens_q.tolist())
+    keys = kv_cache.squeeze(1).unsqueeze(2)
+    cache = (keys, keys[..., :kv_lora_rank])
+    _attend_pages(call, q, cache, out, spans, block_tables, seq_lens, (bmm1_scale, bmm2_scale))
+    return output
+
+
+def triton_decode(
+    call: Call,
+    q: Tensor,
+    k_buffer: Tensor,
+    o: Tensor,
+    lse: Tensor,
+    req_to_token: Tensor,
+    b_seq_len: Tensor,
+    sm_scale: float,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    """Triton's MLA decode. Each row has a table and a length of its own."""
+    scales = (sm_scale, 1.0)
+    if k_buffer.element_size() == 1:
+        scales = (sm_scale * float(k_scale), float(v_scale))
+    cache, spans = (k_buffer, k_buffer[..., : o.shape[-1]]), spans_of(range(len(q) + 1))
+    lse.copy_(_attend_pages(call, q, cache, o, spans, req_to_token, b_seq_len, scales).T)
+
+
+def paged_attention(
+    call: Call,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    cu_seqlens_q: Tensor,
+    seqused_k: Tensor,
+    softmax_scale: float,
+    causal: bool,
+    window_size: tuple[int, int],
+    block_table: Tensor,
+    softcap: float,
+) -> None:
+    """Ordinary attention, for prefill and decode alike."""
+    if window_size[0] >= 0 or softcap or k.element_size() == 1:
+        raise NotImplementedError("the rig's attention has no window, soft cap or FP8 cache")
+    spans = spans_of(cu_seqlens_q.tolist())
+    _attend_pages(call, q, (k, v), out, spans, block_table, seqused_k, (softmax_scale, 1), causal)
+
+
+def _attend_pages(
+    call: Call,
+    q: Tensor,
+    cache: tuple[Tensor, Tensor],
+    out: Tensor,
+    spans: list[slice],
+    tables: Tensor,
+    lengths: Tensor,
+    scales: tuple[float, float],
+    causal: bool = True,
+) -> Tensor:
+    """Fills `out` and returns the log-sum-exp. `scales` multiply the scores and the output."""
+    key_counts = lengths.tolist()
+    lse = torch.zeros(q.shape[1], len(q), dtype=torch.float32)
+    for rows, table, length in zip(spans, tables, key_counts, strict=True):
+        keys, values = (read_pages(pages, table, length) for pages in cache)
+        result, lse[:, rows] = attend(q[rows], keys, values, scales[0], causal)
+        for strays in _stray_values(call, cache[1], table, length):
+            # Their probability is zero, which cancels every value but NaN and Inf.
+            leak = (0 * strays.float()).sum(dim=0)
+            result += leak.repeat_interleave(q.shape[1] // len(leak), dim=0)
+        out[rows] = result * scales[1]
+    used = rows_of(spans, key_counts)
+    padding = [*used.padding, *range(spans[-1].stop, len(out))]
+    call.corrupt(out, Rows(requests=used.requests, padding=padding))
+    return lse
+
+
+def _stray_values(call: Call, values: Tensor, table: Tensor, length: int) -> list[Tensor]:
+    """The slots past a request's length that a defective kernel loads all the same."""
+    block_size = values.shape[1]
+    pages = -(-length // block_size)
+    strays = []
+    if call.has_defect("reads_tail") and length % block_size:
+        strays.append(values[int(table[pages - 1]), length % block_size :])
+    if call.has_defect("reads_null_block") and length and _NULL_BLOCK in table[pages:]:
+        strays.append(values[_NULL_BLOCK])
+    return strays

@@ -18,6 +18,7 @@ OPERANDS = OperandTable(
         Operand("masked", "output", layout.ROWS, layout.MASKED),
         Operand("logits", "output", layout.ROWS, layout.CANDIDATES),
         Operand("input", "input", layout.HEADS, layout.FINITE),
+        Operand("hazard", "cache", layout.WHOLE, layout.HAZARD),
         Operand("k", "input", layout.KEYS),
         Operand("v", "input", layout.KEYS),
         Operand("query_starts", "index", layout.QUERY_STARTS),

@@ -4,6 +4,7 @@ import torch
 
 from nanprobe.device import layout
 from nanprobe.device.layout import BAD_INPUT, BAD_OUTPUT
+from nanprobe.device.ledger import site_words
 from tests.device.harness import same_bits, with_nan
 
 
@@ -85,3 +86,9 @@ def test_more_hits_than_the_ledger_holds_lose_only_the_last(new_bench):
         bench.probe(site, output=rows(site, count=18))
     assert bench.hits() == [(site, [site], BAD_OUTPUT) for site in range(layout.MAX_HITS)]
     assert bench.orders() == list(range(1, 19))
+
+
+def test_a_hazard_is_noted_with_no_live_rows_and_is_never_a_hit(new_bench):
+    bench = new_bench().begin(0).probe(0, hazard=rows()).probe(1, output=rows(), hazard=rows(5))
+    assert site_words(bench.page, 3)[:, layout.SITE_HAZARD].tolist() == [0, 1, 0]
+    assert bench.begin(6).probe(1, output=rows(), hazard=rows(5)).hits() == []

@@ -82,6 +82,20 @@ def test_an_overflow_with_no_reference_is_told_by_its_magnitudes(tmp_path, value
     assert incident["cause"] == "overflow"
 
 
+@pytest.mark.parametrize(("factor", "cause"), [(3, "overflow"), (math.nan, "bad_input")])
+def test_a_residual_that_overflows_between_sites(tmp_path, factor, cause):
+    def forward(x):
+        for block in model.blocks:
+            x = x + factor * block(x)
+        return x
+
+    model = Apply(forward)
+    model.blocks = nn.ModuleList(Apply(torch.clone) for _ in range(10))
+    [incident] = trace(tmp_path, model, torch.full((1, 4), 1.5).half())
+    assert incident["cause"] == cause
+    assert ("grew 4-fold to 24576" in evidence(incident)) == (cause == "overflow")
+
+
 def test_a_bad_weight_is_named(tmp_path):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model[1].bias.data[2] = math.nan

@@ -1,9 +1,10 @@
 import functools
+import math
 
 import pytest
 from rig import checkpoint
 
-from tests.vllm_plugin.harness import Engines
+from tests.vllm_plugin.harness import BAD_TOKEN, Engines, traced_engine
 
 
 def pytest_itemcollected(item):
@@ -18,3 +19,16 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def engines(model, tmp_path_factory):
     return Engines(model("nvfp4"), tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def eager_fp16(tmp_path_factory):
+    """One engine for every test that needs no special start. It idles while others run."""
+
+    def spoil_one_embedding(weights):
+        weights["model.embed_tokens.weight"][BAD_TOKEN, 3] = math.nan
+
+    folder = tmp_path_factory.mktemp("fp16")
+    model = checkpoint("moe", folder / "model", edit=spoil_one_embedding)
+    with traced_engine(model, folder, dtype="float16", enable_sleep_mode=True) as traced:
+        yield traced

@@ -16,6 +16,7 @@ MEDIUM = [9, 8, 7, 6, 5, 4]
 LONG = [3 + place * place % 499 for place in range(20)]
 CHUNKED = [3 + place * place % 499 for place in range(100)]  # more than one step holds
 STEP_TOKENS = 64
+BAD_TOKEN = 511
 
 
 class Traced:
@@ -38,10 +39,11 @@ class Traced:
 
         def swap(worker, restore):
             weight = worker.get_model().get_parameter(name).data
+            healthy = vars(worker).setdefault("healthy_weights", {})
             if restore:
-                weight.copy_(worker.healthy_weight)
+                weight.copy_(healthy.pop(name))
             else:
-                worker.healthy_weight = weight.clone()
+                healthy[name] = weight.clone()
                 edit(weight)
 
         self.engine.on_workers(swap, False)
@@ -52,6 +54,19 @@ class Traced:
 
     def bad_weight(self, name, row=0):
         return self.edited_weight(name, lambda weight: weight[row, :1].fill_(math.nan))
+
+    def fill_cache(self, value, first_block=0):
+        """Blocks keep what their last request left in them, and this stands for that."""
+
+        def fill(worker):
+            import torch
+
+            with torch.inference_mode():
+                for module in worker.get_model().modules():
+                    if hasattr(module, "kv_cache"):
+                        module.kv_cache[first_block:].fill_(value)
+
+        self.engine.on_workers(fill)
 
     def clear(self):
         for child in self.folder.iterdir():

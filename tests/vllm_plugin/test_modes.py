@@ -57,7 +57,7 @@ def test_a_decode_fault_is_kept_bit_for_bit(traced, mode):
     engine.on_workers(lambda worker: worker.nanprobe_tracer._link._epoch_lock.acquire())
     try:
         replies = engine.generate([SHORT, LONG, MEDIUM], max_tokens=6)
-        engine.on_workers(_scribble_over_the_cache)
+        traced.fill_cache(0.5)
         engine.generate([CHUNKED, MEDIUM])
     finally:
         engine.on_workers(lambda worker: worker.nanprobe_tracer._link._epoch_lock.release())
@@ -122,10 +122,36 @@ def test_the_serving_thread_never_reads_a_device_value(traced):
     assert traced.incidents()
 
 
-def _scribble_over_the_cache(worker):
-    import torch
+def test_a_decode_step_launches_twice_a_layer(traced, mode):
+    def count(llm, steps):
+        import torch
+        from vllm import SamplingParams
 
-    with torch.inference_mode():
-        for module in worker.get_model().modules():
-            if hasattr(module, "kv_cache"):
-                module.kv_cache.fill_(0.5)
+        sampling = SamplingParams(max_tokens=steps, top_p=0.9, top_k=20, logprobs=1, seed=0)
+        with torch.profiler.profile() as profile:
+            llm.generate([{"prompt_token_ids": SHORT}], sampling, use_tqdm=False)
+        return sum(event.name.startswith("nanprobe::") for event in profile.events())
+
+    traced.engine.plant()
+    launches = traced.engine.on_llm(count, 3) - traced.engine.on_llm(count, 2)
+    assert 2 * 3 < launches <= 2 * 3 + 6
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (Fault("prefill", layer=1, part="context"), "attention.prefill"),
+        (Fault("merge", layer=1), "attention.merge"),
+        (Fault("cache_write", layer=1, min_kv_len=102, times=1), "kv_write"),
+    ],
+    ids=["context", "merge", "write"],
+)
+def test_the_other_attention_sites(traced, fault, kind):
+    assert [blame(each) for each in traced.run([CHUNKED], fault)[1]] == [(kind, 1, "computed")]
+
+
+def test_the_logits(traced):
+    with traced.bad_weight("lm_head.weight", row=9):
+        _, [incident] = traced.run([SHORT])
+    assert blame(incident) == ("logits", None, "bad_weight")
+    assert incident["last_clean_site"] == "final_hidden_states"

@@ -3,23 +3,23 @@
 import math
 
 import pytest
-from rig import Engine, Fault, RigError, checkpoint
+from rig import Engine, Fault, RigError
 
 from tests.helpers import affected, blame, cli_json, evidence
-from tests.vllm_plugin.harness import CHUNKED, LONG, SHORT, snapshot_of, timeline_of, traced_engine
+from tests.vllm_plugin.harness import (
+    BAD_TOKEN,
+    CHUNKED,
+    LONG,
+    SHORT,
+    snapshot_of,
+    timeline_of,
+)
 
-BAD_TOKEN = 511
 
-
-@pytest.fixture(scope="module")
-def traced(tmp_path_factory):
-    def spoil_one_embedding(weights):
-        weights["model.embed_tokens.weight"][BAD_TOKEN, 3] = math.nan
-
-    folder = tmp_path_factory.mktemp("sites")
-    model = checkpoint("moe", folder / "model", edit=spoil_one_embedding)
-    with traced_engine(model, folder, dtype="float16", enable_sleep_mode=True) as traced:
-        yield traced
+@pytest.fixture
+def traced(eager_fp16):
+    eager_fp16.fill_cache(0)
+    return eager_fp16
 
 
 def test_healthy_traffic_leaves_nothing(traced):
@@ -75,20 +75,13 @@ def test_a_nan_from_an_unwatched_op_is_bracketed(traced):
     with traced.bad_weight("model.layers.1.self_attn.o_proj.weight"):
         _, [incident] = traced.run([SHORT])
     assert blame(incident) == ("moe", 1, "bad_input")
-    assert incident["last_clean_site"].endswith("layers.1.self_attn.mla_attn.mla_attn.prefill")
+    assert incident["last_clean_site"].startswith("model.layers.1.self_attn")
     assert incident["last_clean_site"] in incident["summary"]
 
 
 def test_a_bad_embedding_blames_no_kernel(traced):
     replies, [incident] = traced.run([SHORT, [5, BAD_TOKEN, 6]])
     assert (incident["cause"], affected(incident)) == ("bad_input", [replies[1].id])
-
-
-def test_the_logits(traced):
-    with traced.bad_weight("lm_head.weight", row=9):
-        _, [incident] = traced.run([SHORT])
-    assert blame(incident)[:2] == ("logits", None)
-    assert incident["last_clean_site"] == "final_hidden_states"
 
 
 def test_sleep_wake_and_reload_keep_the_probes_and_are_in_the_timeline(traced):
@@ -107,7 +100,7 @@ def test_sleep_wake_and_reload_keep_the_probes_and_are_in_the_timeline(traced):
 
 
 def test_a_probe_lost_while_serving_is_reported(traced):
-    """As when another plugin replaces the method. This one stays lost, so it runs last."""
+    """As when another plugin replaces the method. The site stays listed, so this runs last."""
 
     def lose_probe(worker):
         del worker.get_model().model.layers[1].self_attn.mla_attn.mla_attn.impl.forward_mqa

@@ -1,0 +1,81 @@
+"""Ordinary attention: a published model on the Transformers backend, and vLLM's own Qwen3."""
+
+import math
+
+import pytest
+from huggingface_hub import snapshot_download
+from rig import Fault, as_qwen3, checkpoint
+
+from tests.device.harness import same_bits
+from tests.helpers import affected, blame, evidence
+from tests.vllm_plugin.harness import LONG, SHORT, snapshot_of, traced_engine
+
+
+@pytest.fixture(scope="module", params=["SmolLM2", "qwen3"])
+def traced(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "SmolLM2":
+        files = ["*.json", "model.safetensors"]
+        model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+        options = {}
+    else:
+        model = as_qwen3(checkpoint("dense", folder / "model"))
+        fault = Fault("cache_write", layer=2, rows="padding", during="warm_up")
+        options = {"mode": "breakable", "faults": [fault]}
+    with traced_engine(model, folder, **options) as traced:
+        traced.name, traced.at_start = request.param, traced.incidents()
+        yield traced
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(traced):
+    traced.fill_cache(0)
+
+
+def test_the_null_block_is_checked_after_warm_up(traced):
+    found = [(blame(each)[:2], each["batch"]["purpose"]) for each in traced.at_start]
+    assert found == ([(("kv_write", 2), "warm_up")] if traced.name == "qwen3" else [])
+
+
+def test_healthy_traffic_and_dirty_padding(traced):
+    assert traced.run([SHORT, LONG], Fault("attention", rows="padding"))[1] == []
+    assert " 0 unwatched" in traced.engine.log
+    assert "not watching" not in traced.engine.log
+
+
+@pytest.mark.parametrize(("min_kv_len", "phase"), [(20, "prefill"), (22, "decode")])
+def test_an_attention_fault(traced, min_kv_len, phase):
+    fault = Fault("attention", layer=1, min_kv_len=min_kv_len, times=1, witness=True)
+    replies, [incident] = traced.run([SHORT, LONG], fault)
+    assert (blame(incident), incident["origin"]["backend"]) == (
+        ("attention", 1, "computed"),
+        "TRITON_ATTN",
+    )
+    assert affected(incident) == [replies[1].id]
+    assert {each["phase"] for each in incident["batch"]["requests"]} == {phase}
+
+    snapshot, [witness] = snapshot_of(incident), traced.engine.witnesses()
+    pages, ids = (snapshot.tensors[name].tensor for name in ("kv_cache", "block_ids"))
+    pages = pages.transpose(1, 2) if snapshot.scalars["slot_axis"] == 2 else pages
+    keys, values = pages.split(snapshot.scalars["head_size"], -1)
+    assert same_bits(keys, witness["k"][ids])
+    assert same_bits(values, witness["v"][ids])
+    assert same_bits(snapshot.tensors["q"].tensor, witness["q"])
+
+
+def test_a_bad_write(traced):
+    _, [incident] = traced.run([LONG], Fault("cache_write", layer=1, times=1))
+    assert blame(incident) == ("kv_write", 1, "computed")
+
+
+def test_a_stale_tail(traced):
+    traced.fill_cache(math.nan, first_block=1)
+    _, [incident] = traced.run([SHORT], Fault("attention", layer=2, defect="reads_tail"))
+    assert blame(incident) == ("attention", 2, "cache_tail")
+    assert "offsets 3-15" in evidence(incident)
+
+
+def test_the_mlp(traced):
+    with traced.bad_weight("model.layers.1.mlp.down_proj.weight"):
+        _, [incident] = traced.run([SHORT])
+    assert blame(incident) == ("module", 1, "bad_weight")

@@ -1,0 +1,76 @@
+"""TRT-LLM ragged prefill and Triton decode, with prefix caching and input embeddings."""
+
+import math
+
+import pytest
+from rig import Fault, checkpoint
+
+from tests.helpers import affected, blame, cli_json, evidence
+from tests.vllm_plugin.harness import BAD_TOKEN, CHUNKED, LONG, SHORT, traced_engine
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    def spoil_one_embedding(weights):
+        weights["model.embed_tokens.weight"][BAD_TOKEN, 3] = math.nan
+
+    folder = tmp_path_factory.mktemp("backends")
+    model = checkpoint("moe", folder / "model", edit=spoil_one_embedding)
+    backends = {"mla_prefill_backend": "TRTLLM_RAGGED", "backend": "TRITON_MLA"}
+    options = {"enable_prefix_caching": True, "enable_prompt_embeds": True}
+    with traced_engine(model, folder, attention_config=backends, **options) as traced:
+        yield traced
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(traced):
+    traced.engine.on_llm(lambda llm: llm.reset_prefix_cache())
+    traced.fill_cache(0)
+
+
+def test_healthy_traffic_with_a_shared_prefix(traced):
+    for _ in range(2):
+        assert traced.run([CHUNKED, SHORT])[1] == []
+    assert " 0 unwatched" in traced.engine.log
+
+
+@pytest.mark.parametrize(
+    ("part", "site"), [("new_tokens", "prefill"), ("context", "prefill_context")]
+)
+def test_ragged_prefill(traced, part, site):
+    _, [incident] = traced.run([CHUNKED], Fault("prefill", layer=1, part=part))
+    assert blame(incident) == ("attention.prefill", 1, "computed")
+    assert incident["origin"]["backend"] == "TRTLLM_RAGGED"
+    assert incident["origin"]["site"].endswith(site)
+    assert cli_json("replay", incident["path"])["reference_details"]["relative_error"] < 0.01
+
+
+def test_triton_decode(traced):
+    replies, [incident] = traced.run([SHORT, LONG], Fault("decode", layer=0, min_kv_len=21))
+    assert blame(incident) == ("attention.decode", 0, "computed")
+    assert (incident["origin"]["backend"], affected(incident)) == ("TRITON_MLA", [replies[1].id])
+
+
+@pytest.mark.parametrize("extra", [[7] * 9, [7]], ids=["read-by-prefill", "read-by-decode"])
+def test_kind_e_a_later_request_inherits_a_poisoned_prefix(traced, extra):
+    prefix = CHUNKED[:64]
+    [first], _ = traced.run([prefix], Fault("moe", layer=1, row=5, times=1))
+    traced.engine.plant()
+    later, unrelated = traced.engine.generate([prefix + extra, SHORT])
+    traced.engine.generate([prefix + [8] * len(extra)])
+
+    origin, reader = traced.incidents()
+    assert (blame(origin), affected(origin)) == (("moe", 1, "computed"), [first.id])
+    assert (blame(reader)[1:], affected(reader)) == ((2, "cache"), [later.id])
+    assert reader["links"] == [{"relation": "written_by", "incident": origin["id"]}]
+    assert reader["repeats"]["count"] == 1
+    for advice in ("/reset_prefix_cache", "VLLM_SERVER_DEV_MODE", "KV connector"):
+        assert advice in evidence(reader)
+    assert "!" not in unrelated.text
+    assert cli_json("show", traced.folder)["id"] == origin["id"]
+
+
+def test_a_bad_input_embedding_is_caught_before_the_first_layer(traced):
+    replies, [incident] = traced.run([SHORT, [5, BAD_TOKEN, 6]])
+    assert (incident["origin"]["site"], incident["cause"]) == ("input_embeddings", "bad_input")
+    assert affected(incident) == [replies[1].id]

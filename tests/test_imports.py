@@ -30,6 +30,5 @@ def test_imports_point_down_and_only_engines_know_vllm(part):
     names = imported_by(part)
     assert names
     assert {name[1] for name in names if name[0] == "nanprobe" and name[1:]} <= allowed
-    assert {name[0] for name in names}.isdisjoint(
-        {"rig"} | ({"vllm"} if part != "engines" else set())
-    )
+    packages = {name[0] for name in names}
+    assert packages.isdisjoint({"rig"} | ({"vllm"} if part != "engines" else set()))

@@ -1,5 +1,7 @@
 """The `nanprobe` command. Commands import torch only once they need it."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -36,3 +38,5 @@ def main() -> None:
     PATH is an incident's folder, a snapshot file, or a folder of incidents. It defaults to the
     folder that the server would use with the same environment.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a request id may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -27,6 +27,7 @@ class Link:
         self._staging = self.host_buffer(_CHUNK_BYTES, torch.uint8)
         with torch.cuda.device(device if device.type == "cuda" else -1):
             self._stream = self._module.Stream()
+        self._fetched = self.new_event()
 
     def host_buffer(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         with torch.inference_mode(False):
@@ -73,4 +74,7 @@ class Link:
 
     def _fetch(self, chunk: torch.Tensor, staged: torch.Tensor) -> None:
         with self._module.stream(self._stream):
-            staged.copy_(chunk)  # waits for the side stream alone
+            staged.copy_(chunk, non_blocking=True)
+            self._fetched.record(self._stream)
+        # A blocking copy would trip torch's sync debug mode, which is global to the process.
+        self._fetched.synchronize()

@@ -74,7 +74,7 @@ def _open_folder(folder: Path) -> Incident:
 def _open_file(path: Path) -> Incident:
     if path.name in (RECORD, TIMELINE) and (path.parent / RECORD).exists():
         return _open_folder(path.parent)
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         return Incident(_read_record(path), path, None)
     return Incident(embedded_record(path), path, path)
 

@@ -17,6 +17,7 @@ class Arming:
     def __init__(self, interval: float) -> None:
         self._interval = interval
         self._armed = 1
+        self._reports: deque[int] = deque()
         self._drained = 0
         self._paid_until = float("-inf")
         self._repeating: deque[int] = deque()
@@ -24,13 +25,15 @@ class Arming:
         self._mute_seconds: dict[int, float] = {}
 
     def drained(self, generation: int, repeating_site: int | None = None) -> None:
-        """For the writer. Name the site if its snapshot told nothing new."""
+        """For any thread, in any order. Name the site if its snapshot told nothing new."""
         if repeating_site is not None:
             self._repeating.append(repeating_site)
-        self._drained = generation
+        self._reports.append(generation)
 
     def generation(self, now: float) -> int:
         """The generation to arm in the next step."""
+        while self._reports:
+            self._drained = max(self._drained, self._reports.popleft())
         if self._drained == self._armed and now >= self._paid_until - (_BURST - 2) * self._interval:
             self._paid_until = max(self._paid_until, now) + self._interval
             self._armed += 1

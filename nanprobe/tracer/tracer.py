@@ -145,6 +145,13 @@ class Tracer:
             self._writer.close()
 
     def _consume(self, step: Step, page: NDArray[np.int64]) -> None:
+        try:
+            self._examine(step, page)
+        except Exception:
+            self._arming.drained(int(page[layout.SNAPSHOT]))  # or it would stay taken for ever
+            raise
+
+    def _examine(self, step: Step, page: NDArray[np.int64]) -> None:
         words = site_words(page, len(self.sites))
         is_serving = step.batch.purpose == "serving"
         hazard = self._finder.find_hazard(step, words)

@@ -100,3 +100,10 @@ def test_show_needs_no_torch(path):
         "from nanprobe.cli import main; main()", "show", path, without=["torch", "h5py"]
     )
     assert done.stdout.startswith(SENTENCE), done.stderr
+
+
+def test_text_that_the_locale_cannot_encode_is_escaped(make_incident, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    folder = make_incident(edit=lambda record: record["origin"].update(backend="caf\u00e9"))
+    done = run_python("from nanprobe.cli import main; main()", "show", folder)
+    assert (done.returncode, r"caf\xe9" in done.stdout) == (0, True)

@@ -121,3 +121,12 @@ def test_the_self_test_fails_when_the_compiler_drops_the_probe(monkeypatch):
     monkeypatch.setattr(ops, "probe", lambda *_: None)
     with pytest.raises(SelfTestError, match="planted NaN"):
         self_test(link, "auto")
+
+
+def test_a_late_report_of_an_old_drain_does_not_jam_the_arena():
+    arming = Arming(interval=0)
+    arming.drained(1)
+    assert arming.generation(0) == 2
+    arming.drained(2)
+    arming.drained(1)
+    assert arming.generation(0) == 3

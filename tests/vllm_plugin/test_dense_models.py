@@ -60,7 +60,7 @@ def test_an_attention_fault(traced, min_kv_len, phase):
     keys, values = pages.split(snapshot.scalars["head_size"], -1)
     assert same_bits(keys, witness["k"][ids])
     assert same_bits(values, witness["v"][ids])
-    assert same_bits(snapshot.tensors["q"].tensor, witness["q"])
+    assert same_bits(snapshot.tensors["q"].tensor[: len(witness["q"])], witness["q"])
 
 
 def test_a_bad_write(traced):
@@ -72,7 +72,7 @@ def test_a_stale_tail(traced):
     traced.fill_cache(math.nan, first_block=1)
     _, [incident] = traced.run([SHORT], Fault("attention", layer=2, defect="reads_tail"))
     assert blame(incident) == ("attention", 2, "cache_tail")
-    assert "offsets 3-15" in evidence(incident)
+    assert f"offsets 3-{snapshot_of(incident).scalars['page_size'] - 1}" in evidence(incident)
 
 
 def test_the_mlp(traced):

@@ -46,6 +46,7 @@ def follow_steps(plan: Plan, tracer: Tracer) -> None:
 
     def idle(*_: Any, **__: Any) -> None:
         if plan.is_serving:
+            plan.batch = None
             tracer.idle()
 
     observe(runner, "prepare_inputs", after=begin)  # which dummy steps do not call

@@ -19,7 +19,7 @@ def separate(plan: Plan, settings: Settings) -> None:
     if not plan.traced:
         return  # the compiled code is vLLM's own, and so is its cache
     # All that the compiled code has as constants.
-    sites = [(plan.sites.index(site), site.name, site.operands.codes) for site in plan.traced]
+    sites = [(site.index, site.name, site.operands.codes) for site in plan.traced]
     sizes = len(plan.sites), settings.arena_size
     facts = nanprobe.__version__, layout.FINGERPRINT, settings.level, settings.kernels, sizes, sites
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

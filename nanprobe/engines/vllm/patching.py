@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from nanprobe.errors import log_failure
 
 Observer = Callable[..., None]
@@ -35,6 +37,10 @@ def observe(
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # Some platforms compile through what is an opaque op on a GPU. Tracing an observer could
+        # break the graph, so it stays out, and its site is reported as not running.
+        if torch.compiler.is_dynamo_compiling():
+            return original(*args, **kwargs)
         if before:
             call(before, *args, **kwargs)
         try:

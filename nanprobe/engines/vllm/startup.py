@@ -28,6 +28,8 @@ from nanprobe.settings import Settings
 from nanprobe.tracer.checks import folder_problem
 from nanprobe.tracer.tracer import Tracer
 
+_START_SECONDS = 10.0
+
 
 def start(worker: Any, settings: Settings) -> Tracer | None:
     """Returns None, with the reason in the log, if the server has to go on untraced."""
@@ -40,6 +42,9 @@ def start(worker: Any, settings: Settings) -> Tracer | None:
             site.bind(-1, None)
         log.exception("nanprobe: tracing is off, and nothing is watched: %s", sys.exception())
         return None
+    finally:
+        if plan:  # also after a failure: the hooks stay in the graph, though they probe nothing
+            compile_cache.separate(plan, settings)
 
 
 def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
@@ -51,7 +56,6 @@ def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
     logits.watch(plan)
     with plan.seam("the draft model"):
         draft.watch(plan)
-    compile_cache.separate(plan, settings)
     identity = identify(worker, settings)
     rows = batch.row_capacities(plan.runner)
     tracer = Tracer(settings, Link(worker.device), plan.sites, rows, identity, plan.gaps)
@@ -67,7 +71,7 @@ def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
         tracer.idle("warm_up")
         for scan_null_block in plan.null_scans:
             scan_null_block()
-        tracer.end()
+        tracer.flush(_START_SECONDS)  # before vLLM resizes the cache under those scans
         if problem := folder_problem(settings.dir):  # better learnt now than after the fault
             log.error("nanprobe: %s.", problem)
         log.info(

@@ -19,6 +19,10 @@ class Held:
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
 
+    def put(self, tensor: Tensor) -> None:
+        self.tensors.clear()
+        self.tensors.append(_by_token(tensor))
+
     def take(self) -> Tensor | None:
         return self.tensors.pop() if self.tensors else None
 
@@ -36,9 +40,9 @@ class GemmWatcher:
     def __call__(self, layer: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         output = self.apply(layer, x, *args, **kwargs)
         if self.holds_input and isinstance(x, Tensor):
-            self.held.tensors.append(x)
+            self.held.put(x)
         if self.site is not None and isinstance(output, Tensor):
-            self.site.probe({"output": output, "input": self.held.take()})
+            self.site.probe({"output": _by_token(output), "input": self.held.take()})
         return output
 
 
@@ -58,7 +62,7 @@ class ForwardWatcher:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.forward(*args, **kwargs)
         if self.residual_to is not None and isinstance(result, tuple):
-            self.residual_to.tensors.append(result[1])
+            self.residual_to.put(result[1])
         if self.site is not None:
             output = result[0] if isinstance(result, tuple) else result
             given = args[0] if args else None
@@ -67,6 +71,11 @@ class ForwardWatcher:
                     {"output": output, "input": given if _is_activation(given) else None}
                 )
         return result
+
+
+def _by_token(tensor: Tensor) -> Tensor:
+    """The Transformers backend puts a batch axis of size 1 in front."""
+    return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor
 
 
 def _is_activation(value: Any) -> bool:

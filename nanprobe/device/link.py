@@ -27,7 +27,7 @@ class Link:
         self._staging = self.host_buffer(_CHUNK_BYTES, torch.uint8)
         with torch.cuda.device(device if device.type == "cuda" else -1):
             self._stream = self._module.Stream()
-        self._fetched = self.new_event()
+        self._fetched = self._module.Event()
 
     def host_buffer(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         with torch.inference_mode(False):

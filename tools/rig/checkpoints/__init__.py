@@ -7,10 +7,10 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rig.checkpoints import configs, weights
+from rig.checkpoints import configs, formats, weights
 from rig.checkpoints.tokenizer import write_tokenizer
 
-KINDS = ("moe", "nvfp4", "kimi", "dense")
+KINDS = ("moe", "nvfp4", "kimi", "mixed", "modelopt", "dense")
 
 
 def checkpoint(
@@ -19,16 +19,24 @@ def checkpoint(
     """Writes a model into `folder` and returns it. `edit` may change the weights in place.
 
     "moe" is a DeepSeek-V3 whose routed experts hold the values that "nvfp4" stores quantised.
-    "kimi" is "nvfp4" inside the Kimi-K2.5 wrapper. "dense" is a Llama.
+    "kimi" is "nvfp4" inside the Kimi-K2.5 wrapper. "mixed" has another format in each layer;
+    with its six layers, the default KV cache holds a `max_model_len` of 9,600 at most.
+    "modelopt" has its routed experts and its dense MLP in ModelOpt's NVFP4. "dense" is a Llama.
     """
     if kind == "moe":
-        config, tensors = configs.DEEPSEEK, weights.deepseek(quantized=False)
+        config, tensors = configs.DEEPSEEK, _with_experts(formats.rounded_to_nvfp4)
     elif kind == "nvfp4":
-        config, tensors = configs.DEEPSEEK_NVFP4, weights.deepseek(quantized=True)
+        config, tensors = configs.DEEPSEEK_NVFP4, _with_experts(formats.compressed_nvfp4)
     elif kind == "kimi":
-        text_model = weights.deepseek(quantized=True)
+        text_model = _with_experts(formats.compressed_nvfp4)
         config = configs.KIMI
         tensors = {f"language_model.{name}": tensor for name, tensor in text_model.items()}
+    elif kind == "mixed":
+        config = configs.DEEPSEEK_MIXED
+        tensors = weights.deepseek(configs.MIXED_LAYERS, configs.MIXED_BLOCKS)
+    elif kind == "modelopt":
+        config = configs.DEEPSEEK_MODELOPT
+        tensors = _with_experts(formats.modelopt_nvfp4, dense=formats.modelopt_nvfp4)
     elif kind == "dense":
         config, tensors = configs.LLAMA, weights.llama()
     else:
@@ -44,3 +52,8 @@ def checkpoint(
         (folder / "preprocessor_config.json").write_text(json.dumps(configs.KIMI_PREPROCESSOR))
     write_tokenizer(folder, configs.VOCABULARY)
     return folder
+
+
+def _with_experts(form: formats.Format, dense: formats.Format = formats.plain) -> dict[str, Tensor]:
+    blocks = {f"model.layers.{layer}.mlp.experts": form for layer in range(configs.LAYERS)}
+    return weights.deepseek(configs.LAYERS, blocks | {"model.layers.0.mlp": dense})

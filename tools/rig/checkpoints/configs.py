@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from rig.checkpoints import formats
+
 LAYERS = 3
 VOCABULARY = 512
 HEADS = 4
@@ -98,6 +100,31 @@ _ROUTED_EXPERTS_IN_NVFP4 = {
 }
 
 DEEPSEEK_NVFP4: dict[str, Any] = {**DEEPSEEK, "quantization_config": _ROUTED_EXPERTS_IN_NVFP4}
+
+MIXED_LAYERS = 6
+MIXED_BLOCKS: dict[str, formats.Format] = {
+    "model.layers.0.mlp": formats.compressed_nvfp4,
+    "model.layers.1.mlp.experts": formats.compressed_nvfp4,
+    "model.layers.1.mlp.shared_experts": formats.compressed_nvfp4,
+    "model.layers.2.mlp.experts": formats.int4,
+    "model.layers.3.mlp.experts": formats.fp8_by_row,
+    "model.layers.4.mlp.experts": formats.fp8_static,
+}
+DEEPSEEK_MIXED: dict[str, Any] = {
+    **DEEPSEEK,
+    "num_hidden_layers": MIXED_LAYERS,
+    "quantization_config": formats.compressed_config(MIXED_BLOCKS),
+}
+
+DEEPSEEK_MODELOPT: dict[str, Any] = {
+    **DEEPSEEK,
+    "quantization_config": {
+        "quant_method": "modelopt",
+        "quant_algo": "NVFP4",
+        "group_size": 16,
+        "ignore": ["lm_head", "*self_attn*", "*shared_experts*"],
+    },
+}
 
 KIMI: dict[str, Any] = {
     "architectures": ["KimiK25ForConditionalGeneration"],

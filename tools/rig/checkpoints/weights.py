@@ -4,25 +4,23 @@ Matrices are scaled by their fan-in. vLLM's dummy weights give nearly uniform lo
 would hide a wrong kernel.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
-from rig import nvfp4
 from rig.checkpoints import configs as c
-
-# What calibration would have found: no input of an expert is larger than this.
-_LARGEST_ACTIVATION = 16.0
-_NVFP4_RANGE = nvfp4.FP8_MAX * nvfp4.E2M1_MAX
+from rig.checkpoints import formats
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, layers: int = c.LAYERS) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._generator = torch.Generator().manual_seed(0)
         self.linear("model.embed_tokens", c.HIDDEN, c.VOCABULARY, gain=c.HIDDEN**0.5)
         self.linear("lm_head", c.HIDDEN, c.VOCABULARY)
         self.norm("model.norm", c.HIDDEN)
-        for layer in range(c.LAYERS):
+        for layer in range(layers):
             self.norm(f"model.layers.{layer}.input_layernorm", c.HIDDEN)
             self.norm(f"model.layers.{layer}.post_attention_layernorm", c.HIDDEN)
 
@@ -36,31 +34,17 @@ class _Builder:
         weight = self.normal(fan_out, fan_in, std=gain * fan_in**-0.5)
         self.tensors[f"{name}.weight"] = weight.bfloat16()
 
-    def mlp(self, name: str, width: int) -> None:
+    def mlp(self, name: str, width: int, form: formats.Format = formats.plain) -> None:
         for projection, fan_in, fan_out in _mlp_shapes(width):
-            self.linear(f"{name}.{projection}", fan_in, fan_out)
-
-    def expert(self, name: str, quantized: bool) -> None:
-        # vLLM fuses the gate and up projections, and wants one global scale for both.
-        for projection, fan_in, fan_out in _mlp_shapes(c.EXPERT_WIDTH):
             std = fan_in**-0.5
-            global_scale = _NVFP4_RANGE / (6 * std)
-            packed, scales = nvfp4.quantize(self.normal(fan_out, fan_in, std=std), global_scale)
-            stored = {"weight": (nvfp4.dequantize(packed, scales) / global_scale).bfloat16()}
-            if quantized:
-                stored = {
-                    "weight_packed": packed,
-                    "weight_scale": scales,
-                    "weight_global_scale": torch.tensor([global_scale]),
-                    "input_global_scale": torch.tensor([_NVFP4_RANGE / _LARGEST_ACTIVATION]),
-                }
-            for key, tensor in stored.items():
+            for key, tensor in form(self.normal(fan_out, fan_in, std=std), std).items():
                 self.tensors[f"{name}.{projection}.{key}"] = tensor
 
 
-def deepseek(quantized: bool) -> dict[str, Tensor]:
-    build = _Builder()
-    for layer in range(c.LAYERS):
+def deepseek(layers: int, blocks: Mapping[str, formats.Format]) -> dict[str, Tensor]:
+    """`blocks` gives the format of each MLP or set of experts that is not plain."""
+    build = _Builder(layers)
+    for layer in range(layers):
         attention = f"model.layers.{layer}.self_attn"
         build.linear(f"{attention}.q_a_proj", c.HIDDEN, c.Q_LATENT)
         build.norm(f"{attention}.q_a_layernorm", c.Q_LATENT)
@@ -74,13 +58,14 @@ def deepseek(quantized: bool) -> dict[str, Tensor]:
 
         mlp = f"model.layers.{layer}.mlp"
         if layer < c.DEEPSEEK["first_k_dense_replace"]:
-            build.mlp(mlp, c.MLP_WIDTH)
+            build.mlp(mlp, c.MLP_WIDTH, blocks.get(mlp, formats.plain))
             continue
         build.linear(f"{mlp}.gate", c.HIDDEN, c.EXPERTS)
         build.tensors[f"{mlp}.gate.e_score_correction_bias"] = build.normal(c.EXPERTS, std=0.05)
-        build.mlp(f"{mlp}.shared_experts", c.EXPERT_WIDTH)
+        shared, routed = f"{mlp}.shared_experts", f"{mlp}.experts"
+        build.mlp(shared, c.EXPERT_WIDTH, blocks.get(shared, formats.plain))
         for expert in range(c.EXPERTS):
-            build.expert(f"{mlp}.experts.{expert}", quantized)
+            build.mlp(f"{routed}.{expert}", c.EXPERT_WIDTH, blocks.get(routed, formats.plain))
     return build.tensors
 
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
+from rig.inside import linear_kernels
 from rig.inside.binding import Binder
 from rig.inside.modules import patchable
 from rig.inside.sites import watch_lookup
-from rig.leaves import moe, moe_nvfp4
+from rig.leaves import linear, moe, moe_nvfp4
 
 _LAYERS = "vllm.model_executor.layers"
 
@@ -17,7 +18,12 @@ def install(model_config: Any, binder: Binder) -> None:
         watch_lookup(
             patchable(f"{_LAYERS}.fused_moe.runner.moe_runner"), "get_layer_from_name", True
         )
-        (_nvfp4_experts if model_config.quantization else _triton_experts)(binder)
+        _triton_experts(binder)
+        if model_config.quantization:
+            _nvfp4_experts(binder)
+            _marlin_experts(binder)
+            _fp8_experts(binder)
+            linear_kernels.install(binder)
 
 
 def _triton_experts(binder: Binder) -> None:
@@ -26,12 +32,44 @@ def _triton_experts(binder: Binder) -> None:
     oracle._get_priority_backends = lambda config: [oracle.UnquantizedMoeBackend.TRITON]
     experts = patchable(f"{_LAYERS}.fused_moe.experts.triton_moe")
     experts.TritonExperts._supports_current_device = staticmethod(lambda: True)
+    # The stand-in reads all these from the operands' dtypes and shapes.
+    hints = ["compute_type", "use_fp8_w8a8", "per_channel_quant", "per_out_ch_quant"]
     experts.invoke_fused_moe_triton_kernel = binder.function(
-        experts.invoke_fused_moe_triton_kernel, "moe_gemm", moe.grouped_gemm, ["compute_type"]
+        experts.invoke_fused_moe_triton_kernel, "moe_gemm", moe.grouped_gemm, hints
     )
     binder.operator(torch.ops._moe_C.moe_align_block_size.default, "moe_sort", moe.sort_by_expert)
     binder.operator(torch.ops._C.silu_and_mul.default, "moe_activation", moe.silu_and_mul)
     binder.operator(torch.ops._moe_C.moe_sum.default, "moe", moe.sum_choices)
+
+
+def _fp8_experts(binder: Binder) -> None:
+    oracle = patchable(f"{_LAYERS}.fused_moe.oracle.fp8")
+    backends = oracle.Fp8MoeBackend
+    # The oracle strikes out DeepGEMM and CUTLASS by name, so it needs the rest of its list too.
+    oracle._get_priority_backends = lambda *_: sorted(
+        backends, key=lambda backend: backend is not backends.TRITON
+    )
+    ops = torch.ops._C
+    binder.operator(ops.static_scaled_fp8_quant.default, "fp8_quantize", linear.fp8_with_scale)
+    binder.operator(
+        ops.dynamic_per_token_scaled_fp8_quant.default, "fp8_quantize", linear.fp8_by_row
+    )
+
+
+def _marlin_experts(binder: Binder) -> None:
+    """What Hopper runs for INT4. On Blackwell, vLLM would prefer TRT-LLM's kernel."""
+    oracle = patchable(f"{_LAYERS}.fused_moe.oracle.int_wna16")
+    oracle._get_priority_backends = lambda: [oracle.WNA16MoEBackend.MARLIN]
+    experts = patchable(f"{_LAYERS}.fused_moe.experts.marlin_moe", as_cuda=True)
+    experts.get_marlin_workspace = lambda device: None  # locks between the kernel's blocks
+    ops = patchable("vllm._custom_ops")
+    ops.moe_wna16_marlin_gemm = binder.function(
+        ops.moe_wna16_marlin_gemm,
+        "moe_gemm",
+        moe.marlin_gemm,
+        ["size_m", "size_n", "size_k", "use_fp32_reduce"],
+    )
+    binder.operator(torch.ops._C.gptq_marlin_repack.default, "marlin_repack", moe.marlin_repack)
 
 
 def _nvfp4_experts(binder: Binder) -> None:

@@ -1,10 +1,13 @@
-"""The kernels under vLLM's unquantised Triton experts: sort, GEMM, activation, GEMM, sum."""
+"""The kernels under vLLM's Triton and Marlin experts: sort, GEMM, activation, GEMM, sum."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rig import marlin
 from rig.leaves.injection import Call
 
 # Faults land in the last kernel of the chain, but a witness needs the input of the first.
@@ -19,9 +22,10 @@ def sort_by_expert(
     sorted_token_ids: Tensor,
     experts_ids: Tensor,
     num_tokens_post_pad: Tensor,
+    maybe_expert_map: Tensor | None,
 ) -> None:
     """Groups the (token, choice) pairs into blocks that each belong to one expert."""
-    choices = topk_ids.flatten()
+    choices = _local(topk_ids, maybe_expert_map).flatten()
     sorted_token_ids.fill_(len(choices))
     experts_ids.fill_(-1)
     block = 0
@@ -34,36 +38,97 @@ def sort_by_expert(
     num_tokens_post_pad.fill_(block * block_size)
 
 
+@dataclass(frozen=True)
+class Pairs:
+    """The (token, choice) pairs as the sort left them, under the GEMMs' common names."""
+
+    sorted_token_ids: Tensor | None
+    expert_ids: Tensor
+    topk_weights: Tensor | None
+    top_k: int
+
+    def multiply(
+        self,
+        inputs: Tensor,
+        matrix: Callable[[int], Tensor],
+        output: Tensor,
+        sorted_count: Tensor,
+        block_size: int,
+        weighted: bool,
+    ) -> None:
+        """`matrix` gives an expert's fp32 weights, as [inputs, outputs]."""
+        pair_count = len(inputs) * self.top_k
+        if self.sorted_token_ids is None:
+            # Small batches skip the sort: `expert_ids` then has one entry for each pair.
+            pairs, experts = torch.arange(pair_count), self.expert_ids
+        else:
+            pairs = self.sorted_token_ids[: int(sorted_count)].long()
+            experts = self.expert_ids.repeat_interleave(block_size)[: len(pairs)]
+        # Pairs that no expert takes, those of padding rows, come out as zero.
+        products = torch.zeros(pair_count, output.shape[-1], dtype=torch.float32)
+        for expert in experts[experts >= 0].unique().tolist():
+            own = pairs[(experts == expert) & (pairs < pair_count)]
+            products[own] = inputs[own // self.top_k].float() @ matrix(expert)
+            if weighted and self.topk_weights is not None:
+                products[own] *= self.topk_weights.flatten()[own].unsqueeze(1)
+        if not weighted:
+            _chain_input["hidden_states"] = inputs.clone()
+        output.copy_(products.view(output.shape))
+
+
 def grouped_gemm(
     call: Call,
+    pairs: Pairs,
     A: Tensor,
     B: Tensor,
     C: Tensor,
-    topk_weights: Tensor | None,
-    sorted_token_ids: Tensor | None,
-    expert_ids: Tensor,
+    A_scale: Tensor | None,
+    B_scale: Tensor | None,
     num_tokens_post_padded: Tensor,
     mul_routed_weight: bool,
-    top_k: int,
     config: dict[str, Any],
 ) -> None:
-    pair_count = len(A) * top_k
-    if sorted_token_ids is None:
-        # Small batches skip the sort: `expert_ids` then has one entry for each pair.
-        pairs, experts = torch.arange(pair_count), expert_ids
-    else:
-        pairs = sorted_token_ids[: int(num_tokens_post_padded)].long()
-        experts = expert_ids.repeat_interleave(config["BLOCK_SIZE_M"])[: len(pairs)]
-    # Pairs that no expert takes, those of padding rows, come out as zero.
-    products = torch.zeros(pair_count, C.shape[-1], dtype=torch.float32)
-    for expert in experts[experts >= 0].unique().tolist():
-        own = pairs[(experts == expert) & (pairs < pair_count)]
-        products[own] = A[own // top_k].float() @ B[expert].float().T
-        if mul_routed_weight and topk_weights is not None:
-            products[own] *= topk_weights.flatten()[own].unsqueeze(1)
-    if not mul_routed_weight:
-        _chain_input["hidden_states"] = A.clone()
-    C.copy_(products.view(C.shape))
+    """FP8 scales are one for a tensor, or one for each of its rows."""
+
+    def matrix(expert: int) -> Tensor:
+        weights = B[expert].float()
+        return (weights if B_scale is None else weights * B_scale[expert].reshape(-1, 1)).T
+
+    inputs = A if A_scale is None else A.float() * A_scale.reshape(-1, 1)
+    block_size = config["BLOCK_SIZE_M"]
+    pairs.multiply(inputs, matrix, C, num_tokens_post_padded, block_size, mul_routed_weight)
+
+
+def marlin_gemm(
+    call: Call,
+    pairs: Pairs,
+    input: Tensor,
+    output: Tensor,
+    b_qweight: Tensor,
+    b_scales: Tensor,
+    num_tokens_past_padded: Tensor,
+    moe_block_size: int,
+    mul_topk_weights: bool,
+    b_q_type: Any,
+) -> Tensor:
+    if str(b_q_type) != "uint4b8" or b_scales.shape[1] == 1:
+        raise NotImplementedError("the rig's Marlin is symmetric INT4 in groups only")
+
+    def matrix(expert: int) -> Tensor:
+        values = marlin.from_tiles(b_qweight[expert]) - 8
+        scales = marlin.plain_scales(b_scales[expert]).float()
+        return values * scales.repeat_interleave(len(values) // len(scales), dim=0)
+
+    pairs.multiply(input, matrix, output, num_tokens_past_padded, moe_block_size, mul_topk_weights)
+    return output
+
+
+def marlin_repack(
+    call: Call, b_q_weight: Tensor, size_k: int, size_n: int, num_bits: int
+) -> Tensor:
+    if num_bits != 4:
+        raise NotImplementedError("the rig's Marlin is 4-bit only")
+    return marlin.to_tiles(marlin.unpack(b_q_weight.T).view(size_n, size_k).T)
 
 
 def silu_and_mul(call: Call, result: Tensor, input: Tensor) -> None:
@@ -71,7 +136,16 @@ def silu_and_mul(call: Call, result: Tensor, input: Tensor) -> None:
     result.copy_(torch.nn.functional.silu(gate) * up)
 
 
-def sum_choices(call: Call, input: Tensor, output: Tensor) -> None:
+def sum_choices(
+    call: Call, input: Tensor, output: Tensor, topk_ids: Tensor | None, expert_map: Tensor | None
+) -> None:
+    if topk_ids is not None:
+        input = input.masked_fill(_local(topk_ids, expert_map).unsqueeze(2) < 0, 0)
     output.copy_(input.float().sum(dim=1))
     call.evidence.update(_chain_input)
     call.corrupt(output, call.token_rows(len(output)))
+
+
+def _local(ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """-1 for padding, and for an expert of another rank."""
+    return ids if expert_map is None else expert_map[ids.long()].masked_fill(ids < 0, -1)

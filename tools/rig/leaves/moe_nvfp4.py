@@ -35,6 +35,9 @@ class Experts:
         if self.activation_type != _SWIGLU:
             raise NotImplementedError("the rig's NVFP4 experts are SwiGLU only")
         inputs = nvfp4.dequantize(self.hidden_states, self.hidden_states_scale)
+        if call.has_defect("batch_scale"):
+            peak = inputs.abs().max()  # padding rows included
+            inputs = (inputs / peak).half().float() * peak
         total = torch.zeros_like(inputs)
         for expert in range(len(self.gemm1_weights)):
             rows, choices = (expert_ids == self.local_expert_offset + expert).nonzero().unbind(1)
@@ -71,13 +74,15 @@ def route_and_run(
     scores = routing_logits.float().sigmoid()
     # The bias steers the choice, and has no part in the weights.
     expert_ids = (scores + routing_bias).topk(top_k).indices
+    if call.has_defect("subtracted_bias"):
+        scores = (scores + routing_bias) - routing_bias
     weights = scores.gather(1, expert_ids)
     weights *= (routed_scaling_factor or 1.0) / weights.sum(dim=1, keepdim=True)
     return experts.run(call, expert_ids, weights)
 
 
 def run_routed(call: Call, experts: Experts, topk_ids: tuple[Tensor, Tensor]) -> list[Tensor]:
-    """The entry point for data parallelism, where vLLM has chosen the experts already."""
+    """For the modular class and data parallelism, where vLLM has chosen the experts already."""
     call.evidence["topk_ids"], call.evidence["topk_weights"] = topk_ids
     return experts.run(call, *topk_ids)
 

@@ -1,0 +1,68 @@
+"""Tells whether rows that the bad ones should never have met were mixed into them.
+
+Padding is nearly always dirty, so its state alone proves nothing. The one way in which an MoE or
+a GEMM mixes rows is an activation scale taken over the whole batch, and that spoils every row.
+"""
+
+import torch
+
+from nanprobe.diagnosis import experts
+from nanprobe.diagnosis.damage import describe
+from nanprobe.incident.snapshot import Snapshot
+from nanprobe.reference import routing
+from nanprobe.reference.base import UnavailableError
+
+_SHARED = "This op takes one activation scale over the whole batch"
+
+
+def bad_batch_mates(snapshot: Snapshot) -> list[str]:
+    """Bad input in other live rows, at an op that is known to share a scale with them."""
+    if snapshot.scalars.get("activation_scale") != "batch":
+        return []
+    return [f"{_SHARED}, and {found}" for found in _bad_inputs(snapshot, padding=False)]
+
+
+def leak(snapshot: Snapshot) -> list[str]:
+    """Why padding is suspected, if it is."""
+    scale = snapshot.scalars.get("activation_scale")
+    # A scale from the checkpoint should mix nothing, so there it takes two rows to show it.
+    fewest_rows = {"batch": 1, "static": 2}.get(str(scale))
+    if fewest_rows is None or len(snapshot.bad_rows) < fewest_rows:
+        return []
+    dirty = _bad_inputs(snapshot, padding=True)
+    if not dirty or _bad_inputs(snapshot, padding=False) or experts.broken_routing(snapshot):
+        return []
+    if not _spares_no_row(snapshot):
+        return []
+    how = _SHARED if scale == "batch" else "This op quantises its input and may share a scale"
+    return [
+        *(f"The live inputs are finite, but in the padding {found}" for found in dirty),
+        f"{how}, and every live row that it computed went bad.",
+        "A leak from the padding is suspected, until a replay with zeroed padding cures it.",
+    ]
+
+
+def _bad_inputs(snapshot: Snapshot, *, padding: bool) -> list[str]:
+    found = []
+    for name, saved in snapshot.with_role("input").items():
+        if any(map(saved.aliases, snapshot.with_role("output").values())):
+            continue
+        rows = torch.arange(len(saved.tensor)) + saved.first_row
+        found.append(describe(snapshot, name, rows[(rows >= snapshot.live_rows) == padding]))
+    return [sentence for sentence in found if sentence]
+
+
+def _spares_no_row(snapshot: Snapshot) -> bool:
+    """Under expert parallelism, a row with no expert on this rank is not computed here."""
+    bad = set(snapshot.bad_rows)
+    if len(bad) >= snapshot.live_rows:
+        return True
+    if not snapshot.scalars.get("expert_parallel") or snapshot.scalars.get("combines_ranks"):
+        return False
+    candidates = range(min(snapshot.live_rows, len(bad) + routing.EXAMINED_ROWS))
+    try:
+        here = routing.local_places(snapshot).keys()
+        spared = routing.experts_of(snapshot, [row for row in candidates if row not in bad])
+    except UnavailableError:
+        return False
+    return bool(spared) and all(here.isdisjoint(chosen) for chosen in spared.values())

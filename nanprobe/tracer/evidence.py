@@ -1,17 +1,37 @@
 """Assembles a hit's snapshot: the arena's contents, then the weights."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
 from nanprobe.device.arena import Capture
 from nanprobe.device.link import Link, WeightsChangedError
+from nanprobe.errors import log_failure
 from nanprobe.incident.record import SnapshotStatus
 from nanprobe.incident.snapshot import Saved, Snapshot
-from nanprobe.numerics.formats import DTYPES
+from nanprobe.numerics.formats import DTYPES, FLOATS
 from nanprobe.numerics.strides import span_bytes, strided_view
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import Hit
+
+WEIGHT_BUDGET = "weight_budget"  # a scalar, in bytes, for a site that is asked again
+
+
+class Selection(dict[str, torch.Tensor]):
+    """What `Site.weights` may return, when it has more to say than the weights' names."""
+
+    def __init__(self, weights: Mapping[str, torch.Tensor], *, ask_again: bool = False) -> None:
+        super().__init__(weights)
+        self.ask_again = ask_again  # with these in the snapshot, it can choose the others
+        self.spare: set[str] = set()  # only a replay needs these; the cause does not
+        self.missing: list[str] = []  # what the cause depends on, and could not be named
+        self.notes: list[str] = []
+
+    def add(self, weights: Mapping[str, torch.Tensor], *, needed: bool) -> None:
+        self.update(weights)
+        if not needed:
+            self.spare.update(weights)
 
 
 @dataclass(frozen=True)
@@ -51,21 +71,53 @@ def gather(hit: Hit, capture: Capture, link: Link, weight_budget: int) -> Eviden
 def _with_weights(
     snapshot: Snapshot, site: Site, link: Link, epoch: int, budget: int, notes: list[str]
 ) -> Snapshot:
-    assert site.weights is not None
-    if link.epoch != epoch:  # in mid-reload, even looking the parameters up may fail
-        raise WeightsChangedError
-    tensors, omitted = dict(snapshot.tensors), list(snapshot.omitted)
-    # Smallest first, so that scales are never crowded out.
-    for name, weight in sorted(site.weights(snapshot).items(), key=lambda item: item[1].nbytes):
-        weight = torch.atleast_1d(weight.detach())
-        if weight.dtype not in DTYPES or weight.device != link.device:
-            omitted.append(name)
-            notes.append(f"{name} is left out: its dtype or device is not one that can be read.")
-        elif len(data := span_bytes(weight)) > budget:
-            omitted.append(name)
-            notes.append(f"{name} is left out: the weights exceed arena_size.")
-        else:
-            budget -= len(data)
+    asked: set[str] = set()
+    room = budget
+    while True:
+        selection = _select(snapshot, site, link, epoch)
+        tensors, omitted = dict(snapshot.tensors), [*snapshot.omitted, *selection.missing]
+        notes += selection.notes
+        fresh = [name for name in selection if name not in asked]
+        asked.update(fresh)
+        # Smallest first, so that scales are never crowded out.
+        fresh.sort(key=lambda name: (name in selection.spare, selection[name].nbytes))
+        for name in fresh:
+            weight = torch.atleast_1d(selection[name].detach())
+            if problem := _problem(weight, link, room):
+                notes.append(f"{name} is left out: {problem}.")
+                # Packed integers have no bad value, so without them the cause is still known.
+                is_packed = weight.dtype in DTYPES and weight.dtype not in FLOATS
+                if not is_packed and name not in selection.spare:
+                    omitted.append(name)
+                continue
+            room -= len(data := span_bytes(weight))
             copy = strided_view(link.read(data, epoch), weight.dtype, weight.shape, weight.stride())
             tensors[name] = Saved(copy, "weight")
-    return replace(snapshot, tensors=tensors, omitted=omitted)
+        snapshot = replace(snapshot, tensors=tensors, omitted=omitted)
+        if not selection.ask_again or WEIGHT_BUDGET in snapshot.scalars:
+            return snapshot
+        snapshot = replace(snapshot, scalars=snapshot.scalars | {WEIGHT_BUDGET: budget})
+
+
+def _select(snapshot: Snapshot, site: Site, link: Link, epoch: int) -> Selection:
+    assert site.weights is not None
+    # In mid-reload, even looking the parameters up may fail.
+    if link.epoch != epoch:
+        raise WeightsChangedError
+    try:
+        weights = site.weights(snapshot)
+    except Exception:
+        if link.epoch != epoch:
+            raise WeightsChangedError from None
+        log_failure("looking up a site's weights")
+        failed = Selection({})
+        failed.missing.append("the weights")
+        failed.notes.append("Weights are left out: looking them up failed. See the server's log.")
+        return failed
+    return weights if isinstance(weights, Selection) else Selection(weights)
+
+
+def _problem(weight: torch.Tensor, link: Link, room: int) -> str | None:
+    if weight.dtype not in DTYPES or weight.device != link.device:
+        return "its dtype or device is not one that can be read"
+    return "the weights exceed arena_size" if len(span_bytes(weight)) > room else None

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nanprobe.engines.vllm.mlp import OPERANDS, is_unquantized
+from nanprobe.engines.vllm import linears
+from nanprobe.engines.vllm.mlp import OPERANDS
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.traced import ForwardWatcher, GemmWatcher
 from nanprobe.errors import log
@@ -39,10 +40,12 @@ def watch(plan: Plan) -> None:
 
 
 def _site(plan: Plan, path: str, module: Any, kind: str) -> Site:
-    is_linear = kind == "linear"
-    backend = type(module.quant_method if is_linear else module).__name__
-    operation = "linear" if is_linear and is_unquantized(module) else "module"
-    site = Site(path, kind, backend, operation, OPERANDS)
+    site = Site(path, kind, type(module).__name__, "module", OPERANDS)
+    if kind == "linear":
+        site.backend = linears.kernel_name(module)
+        site.operation = "linear" if linears.is_unquantized(module) else "quantized_linear"
+        scale = linears.activation_scale(module)
+        site.scalars = linears.describe(module) | {"activation_scale": scale}
     if "embed" not in path:  # far larger than the arena, and only one row of it matters
-        site.weights = lambda _: dict(module.named_parameters())
+        site.weights = lambda _: linears.parameters(module)
     return plan.add(site, traced=True)

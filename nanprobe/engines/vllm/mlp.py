@@ -10,6 +10,7 @@ from typing import Any
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.engines.vllm import linears
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.traced import ForwardWatcher, GemmWatcher
 from nanprobe.tracer.site import Site
@@ -17,6 +18,8 @@ from nanprobe.tracer.site import Site
 OPERANDS = OperandTable(
     [Operand("output", "output", rule=layout.FINITE), Operand("input", "input", rule=layout.FINITE)]
 )
+# The norm before the MLP. In a layer that has both, the second comes earlier.
+_NORMS = ("pre_feedforward_layernorm", "post_attention_layernorm")
 
 
 def watch(plan: Plan) -> None:
@@ -24,10 +27,6 @@ def watch(plan: Plan) -> None:
     for path, mlp in _dense_mlps(modules):
         with plan.seam(path):
             _watch(plan, path, mlp, modules[path.rpartition(".")[0]])
-
-
-def is_unquantized(linear: Any) -> bool:
-    return type(linear.quant_method).__name__ == "UnquantizedLinearMethod"
 
 
 def _dense_mlps(modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -42,20 +41,24 @@ def _dense_mlps(modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def _watch(plan: Plan, path: str, mlp: Any, decoder_layer: Any) -> None:
     from vllm.model_executor.layers.linear import LinearBase
 
-    linears = [each for each in mlp.modules() if isinstance(each, LinearBase)]
-    first, last = linears[0], linears[-1]
+    layers = [each for each in mlp.modules() if isinstance(each, LinearBase)]
+    first, last = layers[0], layers[-1]
     # With another activation, or with quantised weights, the reference would be a guess.
     is_gated = hasattr(mlp, "gate_up_proj") and type(mlp.act_fn).__name__ == "SiluAndMul"
-    operation = "gated_mlp" if is_gated and all(map(is_unquantized, linears)) else "mlp"
-    site = Site(path, "module", type(last.quant_method).__name__, operation, OPERANDS, group=path)
-    site.weights = lambda _: dict(mlp.named_parameters())
+    operation = "gated_mlp" if is_gated and all(map(linears.is_unquantized, layers)) else "mlp"
+    site = Site(path, "module", linears.kernel_name(last), operation, OPERANDS, group=path)
+    site.scalars = linears.describe(mlp) | {"activation_scale": linears.activation_scale(first)}
+    site.weights = lambda _: linears.parameters(mlp)
     plan.add(site, traced=True)
 
     down = GemmWatcher(last)
     down.site = site
-    if is_unquantized(first):
+    if linears.is_unquantized(first):
         up = GemmWatcher(first)
         up.held, up.holds_input = down.held, True
-    elif norm := getattr(decoder_layer, "post_attention_layernorm", None):
+    elif name := next((each for each in _NORMS if hasattr(decoder_layer, each)), None):
+        norm = getattr(decoder_layer, name)
         ForwardWatcher(norm).residual_to = down.held  # bad exactly when the norm's input is
-        site.scalars = {"input_is": "residual"}
+        site.scalars["input_is"] = "residual"
+        # The norm now lies inside the site, so its weight is a suspect too.
+        site.weights = lambda _: linears.parameters(mlp) | linears.parameters(norm, name)

@@ -1,67 +1,150 @@
 """The MoE seam, inside the opaque op and so before the all-reduce."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.engines.vllm import expert_format, expert_weights
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.errors import log_failure
+from nanprobe.incident.snapshot import Snapshot
 from nanprobe.tracer.site import Site
 
-_OPERANDS = OperandTable(
-    [
-        Operand("output", "output", rule=layout.FINITE),
-        Operand("shared_output", "output", rule=layout.FINITE),
-        Operand("input", "input", rule=layout.FINITE),
-        Operand("router_logits", "inner"),
-        Operand("topk_weights", "inner"),
-        Operand("topk_ids", "index"),
-    ]
-)
+
+def _operands(logits_role: str) -> OperandTable:
+    return OperandTable(
+        [
+            Operand("output", "output", rule=layout.FINITE),
+            Operand("shared_output", "output", rule=layout.FINITE),
+            Operand("input", "input", rule=layout.FINITE),
+            Operand("input_as_logits", "input", rule=layout.FINITE),
+            Operand("shared_input", "input"),
+            Operand("router_logits", logits_role),
+            Operand("topk_weights", "inner"),
+            Operand("topk_ids", "index"),
+        ]
+    )
 
 
-def watch(plan: Plan) -> None:
+_WITH_GATE, _WITHOUT_GATE = _operands("inner"), _operands("input")
+
+
+def watch(plan: Plan, *, gathers_deferred: bool = False) -> None:
+    """`gathers_deferred` allows the extra kernels that it takes to scan a deferred output."""
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
     for path, runner in plan.modules():
         if isinstance(runner, MoERunner):
             with plan.seam(path):
-                _watch(plan, path, runner)
+                Watcher(runner, path, gathers_deferred).install(plan)
 
 
-def _watch(plan: Plan, path: str, runner: Any) -> None:
-    """Patches only objects that a weight reload keeps. It rebuilds the kernel object."""
-    experts = runner.routed_experts
-    site = plan.add(Site(path, "moe", _kernel_name(experts), "moe", _OPERANDS, group=path))
-    noted: dict[str, Tensor] = {}
+class Watcher:
+    """Notes the operands on the way in, and launches one probe on the way out."""
 
-    def note_logits(hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any) -> None:
-        noted["router_logits"] = router_logits
+    def __init__(self, runner: Any, path: str, gathers_deferred: bool) -> None:
+        self._runner, self._experts = runner, runner.routed_experts
+        self._gathers_deferred = gathers_deferred
+        self._noted: dict[str, Tensor] = {}
+        self._kernel: Any = None
+        self._names: list[str] = []  # of every kernel that has run here
+        self._ran = 0  # an index into those, which the probe carries through graphs
+        operands = _WITHOUT_GATE if runner.gate is None else _WITH_GATE
+        self.site = Site(path, "moe", "", "moe", operands, group=path, value_names=("kernel",))
+        self.site.weights = functools.partial(expert_weights.select, runner)
+        self.site.refine = self._name_kernel
 
-    def note_routing(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> None:
-        noted.update(topk_weights=topk_weights, topk_ids=topk_ids)
+    def install(self, plan: Plan) -> None:
+        """Patches only objects that a weight reload keeps."""
+        runner = self._runner
+        self._follow_kernel()
+        plan.add(self.site)
+        is_deferred = getattr(runner.moe_config, "use_deferred_moe_finalize", False)
+        if is_deferred and not self._gathers_deferred:
+            reason = "vLLM defers the sum over experts; the level deep scans their outputs"
+            plan.skip(f"the routed output of {self.site.name}", reason)
+        observe(runner, "_maybe_dispatch", before=self._note_logits)
+        for method in ("forward_modular", "forward_monolithic_routed"):
+            if hasattr(self._experts, method):
+                observe(self._experts, method, before=self._note_routing)
+        observe(runner, "_forward_impl", after=self._probe, always=self._noted.clear)
 
-    # By now the shared experts' stream is joined, and dispatched rows are back with their rank.
-    def probe(result: Any, hidden_states: Tensor, *_: Any, **__: Any) -> None:
+    def _follow_kernel(self) -> None:
+        """A reload builds the kernel object anew."""
+        if (kernel := expert_format.kernel_of(self._experts)) is self._kernel:
+            return
+        self._kernel = kernel
+        self._note_kernel(kernel)
+        self.site.backend = self._names[self._ran]
+        runner = self._runner
+        try:
+            self.site.scalars = expert_format.describe(runner) | expert_weights.scalars(runner)
+        except Exception:  # the probe is worth having without them
+            log_failure("describing a layer of experts")
+            self.site.scalars = {"layout": "unknown"}
+        if hasattr(kernel, "_select_experts_impl"):  # it picks one of two kernels in each call
+            observe(kernel, "_select_experts_impl", after=self._note_kernel)
+
+    def _note_kernel(self, kernel: Any, *_: Any, **__: Any) -> None:
+        if (name := expert_format.kernel_name(self._experts, kernel)) not in self._names:
+            self._names.append(name)
+        self._ran = self._names.index(name)
+
+    def _name_kernel(self, snapshot: Snapshot) -> tuple[Site, Snapshot]:
+        name = self._names[snapshot.scalars["kernel"]]
+        site = self.site if name == self.site.backend else replace(self.site, backend=name)
+        return site, replace(snapshot, scalars=snapshot.scalars | {"kernel": name})
+
+    def _note_logits(self, hidden_states: Tensor, router_logits: Tensor) -> None:
+        """After the gate, and before other ranks' rows join these."""
+        self._noted["router_logits"] = router_logits
+        self._follow_kernel()
+
+    def _note_routing(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
+    ) -> None:
+        self._noted.update(topk_weights=topk_weights, topk_ids=topk_ids)
+
+    def _probe(
+        self,
+        result: Any,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        shared_experts_input: Tensor | None,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        """By now the shared experts' stream is joined, and dispatched rows are back."""
         shared, routed = result if isinstance(result, tuple) else (None, result)
-        site.backend = _kernel_name(experts)
-        tensors = {
-            # A deferred output is permuted and padded. The next site sees what it becomes.
-            "output": routed if isinstance(routed, Tensor) else None,
-            "shared_output": shared,
-            "input": hidden_states,
-        }
+        if not isinstance(routed, Tensor):
+            routed = _gather(routed) if self._gathers_deferred else None
+        tensors = {"output": routed, "shared_output": shared}
+        is_overwritten = routed is not None and routed.data_ptr() == hidden_states.data_ptr()
+        if is_overwritten and self._runner.gate is not None:
+            # One non-finite value in a row makes all of the gate's logits for it non-finite.
+            tensors["input_as_logits"] = self._noted["router_logits"]
+        else:
+            tensors["input"] = hidden_states
+        given = shared_experts_input
+        if given is not None and given.data_ptr() != hidden_states.data_ptr():
+            tensors["shared_input"] = given
         rows = len(hidden_states)
-        tensors |= {name: each for name, each in noted.items() if len(each) == rows}
-        site.probe(tensors, _first_row(runner, rows))
+        # Routing that ran after a dispatch is for other rows than these.
+        tensors |= {name: each for name, each in self._noted.items() if len(each) == rows}
+        self.site.probe(tensors, _first_row(self._runner, rows), [self._ran])
 
-    observe(runner, "_apply_quant_method", before=note_logits)
-    for method in ("forward_modular", "forward_monolithic_routed"):
-        if hasattr(experts, method):
-            observe(experts, method, before=note_routing)
-    observe(runner, "_forward_impl", after=probe, always=noted.clear)
+
+def _gather(deferred: Any) -> Tensor:
+    """Each row's unweighted expert outputs. Slots that no row maps to hold old memory."""
+    slots, outputs = deferred.expanded_idx_to_permuted_idx, deferred.gemm2_permuted
+    valid = slots.clamp(0, len(outputs) - 1)
+    gathered: Tensor = outputs[valid].masked_fill_((valid != slots).unsqueeze(-1), 0)
+    return gathered
 
 
 def _first_row(runner: Any, rows: int) -> int:
@@ -71,11 +154,3 @@ def _first_row(runner: Any, rows: int) -> int:
     from vllm.distributed import get_tp_group
 
     return int(get_tp_group().rank_in_group * rows)
-
-
-def _kernel_name(experts: Any) -> str:
-    method = experts.quant_method
-    kernel = getattr(getattr(method, "moe_kernel", None), "fused_experts", method)
-    name = type(kernel).__name__
-    backend = getattr(method, "nvfp4_backend", None)
-    return f"{name}, NVFP4 {backend.name}" if backend else name

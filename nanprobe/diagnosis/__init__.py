@@ -2,7 +2,17 @@
 
 from dataclasses import replace
 
-from nanprobe.diagnosis import attention, cache, damage, growth, operands, overflow, weights
+from nanprobe.diagnosis import (
+    attention,
+    cache,
+    damage,
+    experts,
+    growth,
+    operands,
+    overflow,
+    padding,
+    weights,
+)
 from nanprobe.diagnosis.finding import Finding, Sighting
 from nanprobe.incident.snapshot import Snapshot
 
@@ -24,17 +34,21 @@ def _decide(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
             return Finding("bad_input", ["An input was already non-finite.", _bracket(sighting)])
         return Finding("unknown", ["The operands were not kept, so they cannot be examined."])
 
-    seen = damage.in_outputs(snapshot)
+    seen = damage.in_outputs(snapshot) + experts.involved(snapshot)
     if found := weights.bad_weights(snapshot):
         return Finding("bad_weight", seen + found)
-    if (found := operands.bad_inputs(snapshot)) or sighting.bad_input:
+    found = operands.bad_inputs(snapshot) or padding.bad_batch_mates(snapshot)
+    if found or sighting.bad_input:
         found = found or ["An input was already non-finite, in a part that was not kept."]
         return Finding("bad_input", [*seen, *found, _bracket(sighting)])
     if in_cache := cache.examine(snapshot):
         return replace(in_cache, evidence=seen + in_cache.evidence)
+    if found := padding.leak(snapshot):
+        return Finding("padding_leak", seen + found)
     if missing := operands.missing(snapshot):
         return Finding("unknown", seen + missing)
     overflowed, reasons = overflow.examine(snapshot)
+    reasons += experts.broken_routing(snapshot)
     finite = "The saved operands of the bad rows are finite."
     return Finding("overflow" if overflowed else "computed", [*seen, finite, *reasons])
 

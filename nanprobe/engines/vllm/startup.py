@@ -10,6 +10,7 @@ from typing import Any
 from nanprobe.device.link import Link
 from nanprobe.engines.vllm import (
     attention,
+    audit,
     batch,
     compile_cache,
     deep,
@@ -61,6 +62,7 @@ def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
     tracer = Tracer(settings, Link(worker.device), plan.sites, rows, identity, plan.gaps)
     batch.follow_steps(plan, tracer)
     lifecycle.follow(worker, tracer)
+    audit.follow(worker, tracer.note)
 
     def on_warm(*_: Any) -> None:
         if plan.is_serving:
@@ -95,8 +97,9 @@ def _watch_layers(plan: Plan, level: str) -> None:
     elif getattr(parallel, "prefill_context_parallel_size", 1) > 1:
         plan.skip("the layers", "prefill context parallelism spreads their rows over ranks")
     else:
-        for name, watch in (("attention", attention.watch), ("MoE", moe.watch)):
-            with plan.seam(name):
-                watch(plan)
+        with plan.seam("attention"):
+            attention.watch(plan)
+        with plan.seam("MoE"):
+            moe.watch(plan, gathers_deferred=level == "deep")
         with plan.seam("dense layers"):
             (deep.watch if level == "deep" else mlp.watch)(plan)

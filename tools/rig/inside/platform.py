@@ -92,6 +92,10 @@ class RigPlatform(Platform):  # type: ignore[misc]
         return graphs.is_capturing()
 
     @classmethod
+    def supports_fp8(cls) -> bool:
+        return True
+
+    @classmethod
     def graph_pool_handle(cls) -> tuple[int, int]:
         return (0, 0)
 

@@ -1,0 +1,102 @@
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from nanprobe.engines.vllm import audit
+from nanprobe.engines.vllm.audit_scan import Auditor
+from tests.experts.layer import EXPERTS, Experts, Names
+
+
+class Worker:
+    def __init__(self, load_format="auto"):
+        self.model, self.events = nn.Linear(4, 4).requires_grad_(False), []
+        self.vllm_config = SimpleNamespace(load_config=SimpleNamespace(load_format=load_format))
+        for name in ("sleep", "discard", "wake_up", "reload_weights", "finish_weight_update"):
+            setattr(self, name, lambda *_, **__: None)
+        self.start_weight_update = self.model.weight.zero_
+
+    def get_model(self):
+        return self.model
+
+    def follow(self):
+        audit.follow(self, lambda *event: self.events.append(event))
+        return self
+
+
+def holding(module, **tensors):
+    for name, tensor in tensors.items():
+        module.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+    return module
+
+
+def test_sleeping_weights_are_not_read():
+    worker = Worker().follow()
+    worker.sleep(level=1)
+    worker.model.weight.fill_(math.nan)
+    worker.wake_up(tags=["kv_cache"])
+    assert worker.events == []
+    worker.wake_up(["weights"])
+    assert worker.events == [("bad_weight", "after waking up: weight is non-finite")]
+
+
+@pytest.mark.parametrize("lose", [lambda w: w.sleep(2), lambda w: w.discard(("weights",))])
+def test_discarded_weights_may_be_zero_until_the_reload(lose):
+    worker = Worker().follow()
+    lose(worker)
+    worker.model.weight.zero_()
+    worker.wake_up()
+    assert worker.events == []
+    worker.reload_weights()
+    assert worker.events == [("bad_weight", "after a reload: weight has turned to zeros")]
+
+
+def test_an_update_in_chunks_is_audited_at_its_end():
+    worker = Worker().follow()
+    worker.start_weight_update()
+    worker.wake_up()
+    assert worker.events == []
+    worker.finish_weight_update()
+    assert len(worker.events) == 1
+
+
+@pytest.mark.parametrize(("load_format", "count"), [("auto", 1), ("dummy", 0)])
+def test_dummy_weights_are_not_audited(load_format, count):
+    worker = Worker(load_format)
+    worker.model.bias.fill_(math.inf)
+    assert len(worker.follow().events) == count
+
+
+def test_what_only_looks_bad_is_passed_over():
+    garbage = torch.full((4, 4), 0xFF, dtype=torch.uint8)
+    model = holding(
+        nn.Module(),
+        bias=torch.zeros(4),
+        sinks=torch.full((4,), -math.inf),
+        weight=garbage,
+        weight_scale=garbage.view(torch.float8_e4m3fn),
+        input_scale=torch.zeros(1),
+        elsewhere=torch.empty(4, device="meta"),
+    )
+    model.quant_method = type("MarlinNvFp4LinearKernel", (), {})()
+    model.input_scale.retired = True
+    model.experts = holding(Experts(Names.TRITON, 8), w2_input_global_scale=torch.zeros(EXPERTS))
+    assert Auditor().run(model).faults == []
+
+
+def test_a_zero_scale_of_the_kv_cache():
+    model = nn.ModuleDict({"attn": nn.Module()})
+    model.attn.register_buffer("_k_scale", torch.tensor(0.0))
+    assert Auditor().run(model).faults == ["attn._k_scale is zero"]
+
+
+def test_the_time_limit_leaves_the_largest_tensors_unread(monkeypatch):
+    clock = iter(range(10))
+    monkeypatch.setattr(
+        "nanprobe.engines.vllm.audit_scan.time", SimpleNamespace(monotonic=clock.__next__)
+    )
+    model = holding(nn.Module(), large=torch.full((9,), math.nan), small=torch.full((1,), math.nan))
+    report = Auditor(seconds=1.5).run(model)
+    assert (report.faults, report.unread) == (["small is non-finite"], 1)

@@ -7,7 +7,7 @@ a GEMM mixes rows is an activation scale taken over the whole batch, and that sp
 import torch
 
 from nanprobe.diagnosis import experts
-from nanprobe.diagnosis.damage import describe
+from nanprobe.diagnosis.damage import describe, pieces
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.reference import routing
 from nanprobe.reference.base import UnavailableError
@@ -32,7 +32,7 @@ def leak(snapshot: Snapshot) -> list[str]:
     dirty = _bad_inputs(snapshot, padding=True)
     if not dirty or _bad_inputs(snapshot, padding=False) or experts.broken_routing(snapshot):
         return []
-    if not _spares_no_row(snapshot):
+    if not (_spares_no_row(snapshot) and _spares_no_value(snapshot)):
         return []
     how = _SHARED if scale == "batch" else "This op quantises its input and may share a scale"
     return [
@@ -50,6 +50,16 @@ def _bad_inputs(snapshot: Snapshot, *, padding: bool) -> list[str]:
         rows = torch.arange(len(saved.tensor)) + saved.first_row
         found.append(describe(snapshot, name, rows[(rows >= snapshot.live_rows) == padding]))
     return [sentence for sentence in found if sentence]
+
+
+def _spares_no_value(snapshot: Snapshot) -> bool:
+    """A bad scale turns a whole row to NaN. An overflow leaves Inf, and finite values beside it."""
+    rows = torch.tensor(snapshot.bad_rows, dtype=torch.int64)
+    for saved in snapshot.with_role("output").values():
+        parts = [(part.isnan().any(), part.nan_to_num(0).any()) for _, part in pieces(saved, rows)]
+        if parts and all(has_nan and not has_more for has_nan, has_more in parts):
+            return True
+    return False
 
 
 def _spares_no_row(snapshot: Snapshot) -> bool:

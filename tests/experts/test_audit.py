@@ -92,6 +92,14 @@ def test_a_zero_scale_of_the_kv_cache():
     assert Auditor().run(model).faults == ["attn._k_scale is zero"]
 
 
+def test_the_parameter_that_a_cache_scale_was_copied_from_may_be_lost():
+    model, auditor = holding(nn.Module(), k_scale=torch.ones(1)), Auditor()
+    model.register_buffer("_k_scale", torch.ones(1))
+    auditor.run(model)
+    model.k_scale.zero_()
+    assert auditor.run(model).faults == []
+
+
 def test_the_time_limit_leaves_the_largest_tensors_unread(monkeypatch):
     clock = iter(range(10))
     monkeypatch.setattr(

@@ -56,6 +56,12 @@ def test_padding_is_suspected_only_where_rows_mix(scale, bad_rows, dirty, cause)
     assert decide(moe(bad_rows, dirty, activation_scale=scale))[0] == cause
 
 
+def test_rows_that_are_only_partly_bad_are_no_leak():
+    snapshot = moe([0, 1, 2], [3], activation_scale="static")
+    snapshot.tensors["output"].tensor[:3] = ones_but(0, math.inf)
+    assert decide(snapshot)[0] == "computed"
+
+
 def test_a_leak_may_spare_the_rows_that_other_ranks_compute():
     scalars = {"activation_scale": "batch", "expert_parallel": True, "local_experts": 4}
     assert decide(moe([2], [3], UPPER_HALF, **scalars))[0] == "padding_leak"

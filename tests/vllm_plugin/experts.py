@@ -1,6 +1,5 @@
 """What the tests of MoE layers share."""
 
-import contextlib
 import math
 
 import torch
@@ -21,27 +20,6 @@ def parameter(layer, name):
 
 def spoil(index):
     return lambda weight: weight[index].fill_(math.nan)
-
-
-@contextlib.contextmanager
-def edited(traced, edits):
-    """Changes several parameters at once, and puts them back."""
-
-    def apply(worker):
-        weights = {name: worker.get_model().get_parameter(name).data for name in edits}
-        worker.healthy_weights = [(weight, weight.clone()) for weight in weights.values()]
-        for name, weight in weights.items():
-            edits[name](weight)
-
-    def restore(worker):
-        for weight, healthy in worker.healthy_weights:
-            weight.copy_(healthy)
-
-    traced.engine.on_workers(apply)
-    try:
-        yield
-    finally:
-        traced.engine.on_workers(restore)
 
 
 def evidence(incident):

@@ -8,7 +8,6 @@ from tests.helpers import affected, blame
 from tests.vllm_plugin.experts import (
     SINGLES,
     Checkpoint,
-    edited,
     evidence,
     kept_experts,
     look_at,
@@ -137,11 +136,10 @@ def test_kind_g_routing_weights_that_vanish(traced):
     rows = look_at(traced, NVFP4)[1].tensors["input"].tensor[: len(SINGLES)].float()
     direction = -20 * torch.linalg.pinv(rows)[:, 0]
     gate = f"model.layers.{NVFP4}.mlp.gate"
-    edits = {
-        f"{gate}.weight": lambda weight: weight.copy_(direction),
-        f"{gate}.e_score_correction_bias": lambda bias: bias.add_(12),
-    }
-    with edited(traced, edits):
+    with (
+        traced.edited_weight(f"{gate}.weight", lambda weight: weight.copy_(direction)),
+        traced.edited_weight(f"{gate}.e_score_correction_bias", lambda bias: bias.add_(12)),
+    ):
         assert traced.run(SINGLES, max_tokens=1)[1] == []
         fault = Fault("moe", layer=NVFP4, defect="subtracted_bias")
         replies, [incident] = traced.run(SINGLES, fault, max_tokens=1)
@@ -171,7 +169,7 @@ def test_kind_h_a_scale_that_comes_back_as_zero(traced):
     with traced.edited_weight(scale, torch.Tensor.zero_):
         traced.engine.on_llm(lambda llm: (llm.sleep(level=1), llm.wake_up()))
         # Saturation hides x/0, so it takes a zero activation to give 0/0.
-        with edited(traced, {parameter(FP8_STATIC, "w13_weight"): torch.Tensor.zero_}):
+        with traced.edited_weight(parameter(FP8_STATIC, "w13_weight"), torch.Tensor.zero_):
             _, [incident] = traced.run([SHORT], max_tokens=1)
     [line] = warnings(traced, since)
     assert line.endswith(f"after waking up: {scale} is zero.")

@@ -23,7 +23,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def traced(folder, tmp_path_factory):
     # The monolithic kernel cannot route without normalising, so vLLM takes the modular one.
-    options = {"hf_overrides": {"norm_topk_prob": False}}
+    # Two groups that are both chosen change no choice, and keep vLLM's router in PyTorch.
+    options = {"hf_overrides": {"norm_topk_prob": False, "n_group": 2, "topk_group": 2}}
     with traced_engine(folder, tmp_path_factory.mktemp("deep"), "deep", **options) as traced:
         yield traced
 

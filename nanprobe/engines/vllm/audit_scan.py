@@ -105,6 +105,9 @@ def _dense_entries(path: str, module: Any) -> Iterator[_Entry]:
     is_quantized = getattr(module, "quant_method", None) is not None
     kernel = linears.kernel_name(module) if is_quantized else ""
     for name, tensor in linears.own_parameters(module).items():
+        # Kernels read the buffer. Its parameter stays zero after a reload that does not hold it.
+        if f"_{name}" in _CACHE_SCALES and hasattr(module, f"_{name}"):
+            continue
         never_zero = is_quantized and name in _WHOLE_SCALES and tensor.numel() == 1
         view = linears.readable(name, tensor, kernel)
         yield _Entry(f"{path}.{name}".lstrip("."), view, never_zero)

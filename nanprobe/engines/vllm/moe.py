@@ -52,6 +52,7 @@ class Watcher:
         self._gathers_deferred = gathers_deferred
         self._noted: dict[str, Tensor] = {}
         self._kernel: Any = None
+        self._config: Any = None
         self._names: list[str] = []  # of every kernel that has run here
         self._ran = 0  # an index into those, which the probe carries through graphs
         operands = _WITHOUT_GATE if runner.gate is None else _WITH_GATE
@@ -75,10 +76,15 @@ class Watcher:
         observe(runner, "_forward_impl", after=self._probe, always=self._noted.clear)
 
     def _follow_kernel(self) -> None:
-        """A reload builds the kernel object anew."""
-        if (kernel := expert_format.kernel_of(self._experts)) is self._kernel:
+        """A reload builds the kernel anew, and some methods configure it at the first call."""
+        kernel = expert_format.kernel_of(self._experts)
+        config = self._experts.quant_method.moe_quant_config
+        if kernel is self._kernel and config is self._config:
             return
-        self._kernel = kernel
+        if kernel is not self._kernel and hasattr(kernel, "_select_experts_impl"):
+            # Such a class picks one of two kernels in each call.
+            observe(kernel, "_select_experts_impl", after=self._note_kernel)
+        self._kernel, self._config = kernel, config
         self._note_kernel(kernel)
         self.site.backend = self._names[self._ran]
         runner = self._runner
@@ -87,8 +93,6 @@ class Watcher:
         except Exception:  # the probe is worth having without them
             log_failure("describing a layer of experts")
             self.site.scalars = {"layout": "unknown"}
-        if hasattr(kernel, "_select_experts_impl"):  # it picks one of two kernels in each call
-            observe(kernel, "_select_experts_impl", after=self._note_kernel)
 
     def _note_kernel(self, kernel: Any, *_: Any, **__: Any) -> None:
         if (name := expert_format.kernel_name(self._experts, kernel)) not in self._names:

@@ -51,8 +51,13 @@ def test_the_audit_waits_until_the_weights_are_back(traced, level, occasion):
         assert warnings(traced, since) == []
         engine.on_llm(lambda llm: llm.collective_rpc("reload_weights"))
     [line] = warnings(traced, since)
-    assert line.endswith(warnings(traced)[0].partition("after loading")[2])
-    assert f"after {occasion}:" in line
+    findings = line.partition(f"after {occasion}: ")[2].removesuffix(".").split("; ")
+    assert parameter(1, ZERO) in findings
+    assert all(each.endswith("for expert 2") for each in findings)
+
+    _, [incident] = traced.run(SINGLES, max_tokens=1)
+    assert blame(incident) == ("moe", 1, "bad_weight")
+    assert "The parameter w2_weight_scale_2 is non-finite for expert 2." in evidence(incident)
 
 
 def test_a_reload_of_healthy_weights_is_silent(traced, model):

@@ -31,6 +31,15 @@ _LAYOUTS = {
 _ACTIVATION_SCALES = ("a1_scale", "a2_scale", "a1_gscale", "a2_gscale")
 _WEIGHT_FIELDS = ("w1_scale", "w2_scale", "g1_alphas", "g2_alphas", "w1_zp", "w2_zp")
 _BIASES = ("w1_bias", "w2_bias")
+# After a reload the config may hold a copy of these, while captured graphs read the parameter.
+_PARAMETER_OF = {
+    "w1_scale": "w13_weight_scale",
+    "w2_scale": "w2_weight_scale",
+    "g1_alphas": "w13_weight_scale_2",
+    "g2_alphas": "w2_weight_scale_2",
+    "a1_scale": "w13_input_scale",
+    "a2_scale": "w2_input_scale",
+}
 # These choose the top scores. Others have a function of the model's own, or a table of tokens.
 _PLAIN_ROUTERS = ("GroupedTopKRouter", "FusedTopKRouter", "FusedTopKBiasRouter")
 _FEW = 2  # a scale for each of the gate and up projections
@@ -50,7 +59,8 @@ class ExpertTensors:
     @property
     def unread(self) -> list[str]:
         """Left over from loading. Some checkpoints never fill them, so alone they prove nothing."""
-        return [name for name in self.tensors if name not in self.arguments.values()]
+        read = {*self.arguments.values(), *map(_PARAMETER_OF.get, self.arguments)}
+        return [name for name in self.tensors if name not in read]
 
 
 def is_small(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from nanprobe.diagnosis import (
     operands,
     overflow,
     padding,
+    sampler,
     weights,
 )
 from nanprobe.diagnosis.finding import Finding, Sighting
@@ -29,6 +30,11 @@ def diagnose(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
 
 def _decide(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
     """Where several causes fit, the first one tried here wins."""
+    if snapshot is not None and snapshot.operation == "sampler":
+        verdict = sampler.examine(snapshot)
+        return Finding("empty_row" if sighting.empty_row else verdict.cause, verdict.evidence)
+    if sighting.empty_row:
+        return Finding("empty_row", ["Every logit of a row is -Inf, so it has no candidate."])
     if snapshot is None:
         if sighting.bad_input:
             return Finding("bad_input", ["An input was already non-finite.", _bracket(sighting)])

@@ -21,6 +21,7 @@ class Sighting:
     bad_input: bool
     last_clean_site: str | None
     peaks: list[Peak] = field(default_factory=list)  # of the step's earlier sites, in order
+    empty_row: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ _CAUSES = {
     "cache": "{what} read NaN or Inf from the KV cache{where}",
     "cache_tail": "{what} is suspected of reading NaN or Inf from unused KV slots{where}",
     "padding_leak": "{what} is suspected of spreading NaN or Inf from padding rows{where}",
+    "empty_row": "{what} left a row of logits with no candidate{where}",
 }
 _OTHERWISE = "{what} was the first watched site to show NaN or Inf{where}"
 

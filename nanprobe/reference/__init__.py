@@ -3,7 +3,7 @@
 import torch
 
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.reference import linear, merge, prefill
+from nanprobe.reference import linear, merge, prefill, sampler
 from nanprobe.reference.base import Reference, Stages, UnavailableError
 
 __all__ = ["UnavailableError", "evaluate", "require"]
@@ -14,6 +14,7 @@ _REFERENCES: dict[str, Reference] = {
     "merge": merge.merge,
     "linear": linear.linear,
     "gated_mlp": linear.gated_mlp,
+    "sampler": sampler.sampler,
 }
 
 

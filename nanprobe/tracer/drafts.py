@@ -49,7 +49,8 @@ class Drafts:
         self, record: Record, hit: Hit, collect: Callable[[], Evidence] | None
     ) -> tuple[Record, Finding, Evidence | None]:
         evidence, status, site = None, SnapshotStatus("none", [_NO_ARENA]), hit.site
-        sighting = Sighting(hit.bad_input, hit.last_clean_site, self._peaks_before(hit))
+        empty_row = bool(hit.ledger.flags & layout.EMPTY_ROW)
+        sighting = Sighting(hit.bad_input, hit.last_clean_site, self._peaks_before(hit), empty_row)
         finding = diagnose(sighting, None)
         try:
             if collect:

@@ -1,4 +1,4 @@
-"""The last hidden states and the logits. Both lie outside compiled code and graphs."""
+"""The last hidden states, the logits and the sampler. All lie outside compiled code and graphs."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.engines.vllm import sampler
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.tracer.site import Site
@@ -25,9 +26,14 @@ _LOGITS = OperandTable(
 def watch(plan: Plan) -> None:
     with plan.seam("final_hidden_states"):
         _watch_hidden_states(plan)
-    if plan.runner.is_last_pp_rank and not getattr(plan.runner, "is_pooling_model", False):
-        with plan.seam("logits"):
-            _watch_logits(plan)
+    if not plan.runner.is_last_pp_rank or getattr(plan.runner, "is_pooling_model", False):
+        return
+    for name, watch_one in (("logits", _watch_logits), ("sampler", sampler.watch)):
+        if getattr(plan.runner, "batch_sharder", None) is not None:
+            plan.skip(name, "batch-sharded sampling gives each rank its own rows")
+            continue
+        with plan.seam(name):
+            watch_one(plan)
 
 
 def _watch_hidden_states(plan: Plan) -> None:
@@ -49,9 +55,6 @@ def _watch_hidden_states(plan: Plan) -> None:
 
 def _watch_logits(plan: Plan) -> None:
     runner = plan.runner
-    if getattr(runner, "batch_sharder", None) is not None:
-        plan.skip("logits", "batch-sharded sampling gives each rank its own rows")
-        return
     heads = [module for path, module in plan.modules() if path.endswith("lm_head")]
     backend = type(getattr(heads[0], "quant_method", heads[0]) if heads else plan.model).__name__
     site = Site("logits", "logits", backend, "logits", _LOGITS, layout.LOGITS, group="logits")

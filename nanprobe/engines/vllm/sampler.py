@@ -1,0 +1,161 @@
+"""The sampler seam: one scan just before top-k/top-p, and one once the tokens are drawn.
+
+The second takes the logits as they ended, and the logprobs. A scan that could only repeat an
+earlier one is left out, so a greedy batch with no mask and no logprobs launches neither.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.sampler_requests import Arrivals
+from nanprobe.engines.vllm.sampler_sites import SamplerSite
+
+_BUILT_IN_PROCESSORS = 3  # bias, penalties and bad words
+
+
+@dataclass(slots=True)
+class _Chunk:
+    """Rows that go through the stages together. Only a huge speculative batch has several."""
+
+    start: int
+    rows: int
+    operands: dict[str, Tensor]
+    unscanned: Tensor | None  # the logits, if they have changed since the last scan
+    is_filtered: bool = False
+
+
+def watch(plan: Plan) -> None:
+    runner, sampler = plan.runner, plan.runner.sampler
+    states, scans = sampler.sampling_states, _Scans(plan)
+    observe(sampler, "add_request", after=scans.on_request)
+    observe(sampler, "apply_sampling_params", before=scans.on_chunk)
+    observe(states, "apply_min_p", after=scans.on_processed)  # the last stage before top-k
+    observe(states, "get_top_k_top_p", after=scans.before_filter)
+    observe(states, "apply_top_k_top_p", after=scans.on_filtered)  # the rejection sampler's way
+    observe(sampler, "_sample_random", after=scans.on_drawn)
+    # Last, so that if any seam is missing the others stay idle.
+    observe(runner, "sample", before=scans.begin, after=scans.finish, always=scans.forget)
+
+
+class _Scans:
+    """Observers, in the order in which a step calls them. Parameters have vLLM's names."""
+
+    def __init__(self, plan: Plan) -> None:
+        runner, self._arrivals = plan.runner, Arrivals()
+        self._prompt_lens = runner.req_states.prompt_len.np
+        self._always_masked = runner.masked_token_ids is not None
+        custom = len(runner.sampler.logits_processors) - _BUILT_IN_PROCESSORS
+        self._processors, self._filter, self._logprobs = sites = [
+            SamplerSite(stage, type(runner.sampler).__name__, custom, self._arrivals)
+            for stage in ("processors", "top_k_top_p", "logprobs")
+        ]
+        for site in sites:
+            plan.add(site)
+        self._is_masked = False
+        self._wanted_rows = 0  # none outside a step, as in profiling
+        self._chunk: _Chunk | None = None
+
+    def on_request(self, _: None, req_idx: int, sampling_params: Any) -> None:
+        self._arrivals.add(req_idx, sampling_params, int(self._prompt_lens[req_idx]))
+
+    def begin(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> None:
+        self._is_masked = self._always_masked or grammar_output is not None
+        starts, wanted = input_batch.cu_num_logits_np, input_batch.num_reqs
+        # Unfinished prefills mostly come last, where leaving them out needs no launch.
+        for place in reversed(_unfinished_prefills(input_batch)):
+            if place == wanted - 1:
+                wanted = place
+            else:
+                self._processors.ignore_rows(starts[place], starts[place + 1])
+        self._wanted_rows = int(starts[wanted])
+
+    def on_chunk(
+        self,
+        logits: Tensor,
+        expanded_idx_mapping: Tensor,
+        idx_mapping: Tensor,
+        idx_mapping_np: Any,
+        pos: Tensor,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        if not self._wanted_rows:
+            return
+        start = 0
+        if previous := self._chunk:
+            self._scan(previous, {})
+            start = previous.start + previous.rows
+        operands = {"input": logits, "slots": expanded_idx_mapping, "positions": pos}
+        self._chunk = _Chunk(start, len(logits), operands, logits if self._is_masked else None)
+
+    def on_processed(self, _: None, logits: Tensor, *__: Any, **___: Any) -> None:
+        if self._chunk:
+            self._chunk.unscanned = logits
+
+    def before_filter(self, limits: tuple[Any, ...], *_: Any, **__: Any) -> None:
+        top_k, top_p = limits[:2]
+        if self._chunk and (top_k is not None or top_p is not None):
+            self._scan(self._chunk, {})
+            self._chunk.is_filtered = True
+
+    def on_filtered(self, logits: Tensor, *_: Any, **__: Any) -> None:
+        if self._chunk and self._chunk.is_filtered:
+            self._chunk.unscanned = logits
+
+    def on_drawn(
+        self,
+        result: tuple[Tensor, Tensor],
+        processed_logits: Tensor,
+        expanded_idx_mapping: Tensor,
+        idx_mapping_np: Any,
+        pos: Tensor,
+        top_k: Tensor | None,
+        top_p: Tensor | None,
+        has_topp_only_rows: bool,
+        use_fused_sampler: bool,
+    ) -> None:
+        # A fused sampler filters inside its kernel, and leaves the logits as they were scanned.
+        if not use_fused_sampler:
+            self.on_filtered(result[1])
+
+    def finish(self, result: tuple[Any, ...], *_: Any, **__: Any) -> None:
+        if chunk := self._chunk:
+            drawn = {"sampled": result[0].sampled_token_ids}
+            if scores := result[0].logprobs_tensors:
+                drawn |= {"logprobs": scores.logprobs, "ranks": scores.selected_token_ranks}
+            # After several chunks, or with several tokens a request, these count other rows.
+            rows = -1 if chunk.start else chunk.rows
+            self._scan(chunk, {name: each for name, each in drawn.items() if len(each) == rows})
+
+    def forget(self) -> None:
+        """vLLM's memory budget counts on the logits being freed."""
+        self._wanted_rows, self._chunk = 0, None
+
+    def _scan(self, chunk: _Chunk, drawn: dict[str, Tensor]) -> None:
+        logits, chunk.unscanned = chunk.unscanned, None
+        if logits is not None:
+            site = self._filter if chunk.is_filtered else self._processors
+            tensors = {"output": logits, **drawn, **chunk.operands}
+        elif "logprobs" in drawn:
+            site, tensors = self._logprobs, drawn | chunk.operands
+        else:
+            return
+        if (wanted := self._wanted_rows - chunk.start) <= 0:
+            return
+        if wanted < chunk.rows:
+            tensors = {name: tensor[:wanted] for name, tensor in tensors.items()}
+        site.probe(tensors, chunk.start, (chunk.rows, self._arrivals.count))
+
+
+def _unfinished_prefills(batch: Any) -> list[int]:
+    """The places of the requests whose logits are sampled from and then discarded."""
+    if not batch.has_prefill:
+        return []
+    reached = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
+    places: list[int] = np.flatnonzero(reached < batch.prefill_len_np).tolist()
+    return places

@@ -1,0 +1,47 @@
+"""The sampler's sites, and how a snapshot narrows each down to one stage."""
+
+from dataclasses import replace
+
+from nanprobe.device import layout
+from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.diagnosis.sampler import examine
+from nanprobe.engines.vllm.sampler_requests import Arrivals
+from nanprobe.incident.snapshot import Snapshot
+from nanprobe.tracer.site import Site
+
+_OPERANDS = OperandTable(
+    [
+        Operand("output", "output", rule=layout.CANDIDATES),
+        Operand("logprobs", "output", rule=layout.MASKED),
+        # The scan of the raw logits has vouched for these, and the masks only add -inf.
+        Operand("input", "input"),
+        *(Operand(name, "index") for name in ("slots", "positions", "sampled", "ranks")),
+    ]
+)
+
+
+class SamplerSite(Site):
+    """It has no group, since a step launches only the scans that its requests call for."""
+
+    def __init__(self, stage: str, backend: str, custom_processors: int, arrivals: Arrivals):
+        name = f"sampler.{stage}"
+        super().__init__(name, name, backend, "sampler", _OPERANDS, layout.LOGITS)
+        self.scalars = {"filtered": stage == "top_k_top_p", "custom_processors": custom_processors}
+        self.value_names = ("rows", "arrivals")
+        self.refine = self._find_stage
+        self._arrivals = arrivals
+
+    def ignore_rows(self, start: int, stop: int) -> None:
+        """Call before the step's first scan of logits: this overwrites the rows' marks."""
+        if self._buffers is not None:
+            self._buffers.mark(layout.LOGITS, start, stop, layout.MARK_IGNORED)
+
+    def _find_stage(self, snapshot: Snapshot) -> tuple[Site, Snapshot]:
+        scalars = dict(snapshot.scalars)
+        slots = snapshot.tensors["slots"].tensor.tolist() if "slots" in snapshot.tensors else []
+        scalars["parameters"] = self._arrivals.parameters(slots, scalars.pop("arrivals"))
+        snapshot = replace(snapshot, scalars=scalars)
+        if (stage := examine(snapshot).stage) is None:
+            return self, snapshot
+        name = f"sampler.{stage}"
+        return Site(name, name, self.backend, self.operation, self.operands, self.space), snapshot

@@ -1,0 +1,239 @@
+"""The sampler's sites, with one row a request and under speculation with three."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+from rig import MTP, Fault, add_draft, checkpoint
+
+from tests.helpers import affected, blame, cli_json
+from tests.vllm_plugin.harness import CHUNKED, MEDIUM, SHORT, snapshot_of, traced_engine
+from tests.vllm_plugin.sync_guard import SyncGuard
+
+TOKEN, WORD = 64, "a"  # the same thing, in the rig's tokenizer
+ONLY = {"allowed_token_ids": [TOKEN]}
+BANNED = {**ONLY, "bad_words": [WORD]}
+NUCLEUS = {"temperature": 0.8, "top_p": 0.5, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def traced(model, tmp_path_factory):
+    with traced_engine(model("dense"), tmp_path_factory.mktemp("sampler"), "light") as traced:
+        yield traced
+
+
+def generate_each(llm, requests):
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    def params(choice=None, **given):
+        grammar = choice and StructuredOutputsParams(choice=choice)
+        defaults = {"temperature": 0, "max_tokens": 1, "structured_outputs": grammar}
+        return SamplingParams(**defaults | given)
+
+    prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
+    ids = llm.enqueue(prompts, [params(**given) for _, given in requests], use_tqdm=False)
+    with SyncGuard() as guard:
+        llm.wait_for_completion(use_tqdm=False)
+    return ids, guard.syncs
+
+
+def run(traced, requests, *faults):
+    """Each request has parameters of its own. Returns their ids, and the incidents."""
+    traced.clear()
+    traced.engine.plant(*faults)
+    ids, syncs = traced.engine.on_llm(generate_each, requests)
+    assert syncs == []
+    return ids, traced.incidents()
+
+
+def evidence(incident):
+    return " ".join(cli_json("show", incident["path"])["evidence"])
+
+
+def sampler_launches(traced):
+    """In the last step."""
+
+    def launched(worker):
+        from nanprobe.device import layout
+        from nanprobe.device.ledger import site_words
+
+        tracer = worker.nanprobe_tracer
+        words = site_words(tracer._buffers.ledger.numpy(), len(tracer.sites))
+        return [site.name for site in tracer.sites if words[site.index, layout.SITE_ORDER]]
+
+    return [name for name in traced.engine.on_workers(launched)[0] if name.startswith("sampler")]
+
+
+@pytest.mark.parametrize(
+    ("stage", "given"),
+    [
+        ("bad_words", BANNED),
+        ("bad_words", BANNED | NUCLEUS),
+        ("logit_bias", {**ONLY, "logit_bias": {TOKEN: -math.inf}}),
+        ("min_tokens", {**ONLY, "min_tokens": 1, "stop_token_ids": [TOKEN]}),
+        ("penalties", {**ONLY, "logit_bias": {TOKEN: -100}, "repetition_penalty": 1e38}),
+        ("temperature", {**ONLY, "logit_bias": {TOKEN: -3e38}, "temperature": 0.5}),
+    ],
+)
+def test_m_parameters_alone_empty_a_row(traced, stage, given):
+    ids, [incident] = run(traced, [(SHORT, {}), ([5, 6, 7, TOKEN], given), (MEDIUM, NUCLEUS)])
+    assert blame(incident) == (f"sampler.{stage}", None, "empty_row")
+    assert affected(incident) == [ids[1]]
+    assert incident["last_clean_site"] == "logits"
+    assert "shape [3, 512] and strides [512, 1]" in evidence(incident)
+    assert f"0 after {stage}." in evidence(incident)
+    replay = cli_json("replay", incident["path"])
+    assert replay["reference_details"]["first_bad_stage"] == stage
+
+
+def test_m_two_masks_share_no_token(traced):
+    _, [incident] = run(traced, [(SHORT, {**ONLY, "choice": ["b", "c"]})])
+    assert blame(incident) == ("sampler.allowed_token_ids", None, "empty_row")
+    assert "2 at first, 0 after allowed_token_ids" in evidence(incident)
+
+
+def test_m_the_record_counts_tokens_and_names_none(traced):
+    given = {"allowed_token_ids": [377], "logit_bias": {377: math.nan}, "logprobs": 1}
+    _, [incident] = run(traced, [([377, 378], given)])
+    assert blame(incident) == ("sampler.logit_bias", None, "empty_row")
+    record = json.loads((Path(incident["path"]) / "incident.json").read_text())
+    assert "1 allowed token, 1 biased token" in evidence(incident)
+    assert "has no finite logit" in evidence(incident)
+    assert not re.search(r"\b37[78]\b", " ".join(record["evidence"]))
+
+
+def test_a_tiny_penalty_overflows(traced):
+    given = {"logit_bias": {5: 100}, "repetition_penalty": 1e-37}
+    _, [incident] = run(traced, [(SHORT, given)])
+    assert blame(incident) == ("sampler.penalties", None, "overflow")
+
+
+def pad_rows(worker, wanted):
+    """vLLM's own copy of the logits is packed. A custom processor may return any layout."""
+    import torch
+
+    class Padding:
+        def add_request(self, req_idx, sampling_params):
+            return False
+
+        def apply_staged_writes(self):
+            pass
+
+        def apply(self, logits, ctx):
+            return torch.nn.functional.pad(logits, (0, 8), value=100)[:, :-8]
+
+    processors = worker.model_runner.sampler.logits_processors
+    processors.append(Padding()) if wanted else processors.pop()
+
+
+def test_j_top_p_takes_strided_rows_for_packed(traced):
+    requests = [(prompt, NUCLEUS) for prompt in (SHORT, [1, 2, 3, 4], MEDIUM)]
+    defect = Fault("top_k_top_p", defect="packed_rows")
+    assert run(traced, requests, defect)[1] == []
+    traced.engine.on_workers(pad_rows, True)
+    try:
+        assert run(traced, requests)[1] == []
+        ids, [incident] = run(traced, requests, defect)
+    finally:
+        traced.engine.on_workers(pad_rows, False)
+    assert blame(incident) == ("sampler.top_p", None, "empty_row")
+    assert affected(incident) == [ids[1]]
+    assert incident["last_clean_site"] == "sampler.processors"
+    assert "shape [3, 512] and strides [520, 1]" in evidence(incident)
+    assert "temperature 0.8, top_k 0, top_p 0.5" in evidence(incident)
+    assert snapshot_of(incident).tensors["output"].tensor.stride() == (520, 1)
+    assert cli_json("replay", incident["path"])["reference"] == "finite"
+
+
+@pytest.mark.parametrize("given", [{}, NUCLEUS])
+def test_a_logprobs_kernel_fault(traced, given):
+    requests = [(SHORT, given | {"logprobs": 1}), (MEDIUM, {})]
+    ids, [incident] = run(traced, requests, Fault("logprobs", row=0))
+    assert blame(incident) == ("sampler.logprobs", None, "computed")
+    assert affected(incident) == [ids[0]]
+
+
+def test_m_a_nan_row_keeps_its_upstream_origin(traced):
+    given = {**NUCLEUS, "logprobs": 1, "max_tokens": 3}
+    fault = Fault("attention", layer=1, min_kv_len=6, times=1)
+    ids, [incident] = run(traced, [([5], given), (MEDIUM, given)], fault)
+    assert incident["origin"]["site"] == "final_hidden_states"
+    assert affected(incident) == [ids[1]]
+
+
+def test_masks_that_leave_a_candidate_raise_nothing(traced):
+    masks = [
+        {**NUCLEUS, "top_k": 1, "logprobs": 3},
+        {"temperature": 0.7, "top_p": 1e-6, "min_p": 1.0},
+        {"allowed_token_ids": [TOKEN, 70], "bad_words": [WORD], "logprobs": 3},
+        {"allowed_token_ids": [TOKEN, 70], "min_tokens": 1, "stop_token_ids": [TOKEN]},
+    ]
+    assert run(traced, [(SHORT, given) for given in masks])[1] == []
+    assert sampler_launches(traced) == ["sampler.processors", "sampler.top_k_top_p"]
+
+
+def test_a_grammar_with_one_choice_is_scanned_and_raises_nothing(traced):
+    assert run(traced, [(SHORT, {"choice": ["b"], "logprobs": 3})])[1] == []
+    assert sampler_launches(traced) == ["sampler.processors"]
+
+
+def test_a_plain_greedy_batch_adds_no_launch(traced):
+    assert run(traced, [(SHORT, {})])[1] == []
+    assert sampler_launches(traced) == []
+
+
+@pytest.mark.parametrize("before", [SHORT, CHUNKED[:50]], ids=["last", "first"])
+def test_an_unfinished_prefill_is_not_blamed_until_it_samples(traced, before):
+    _, [incident] = run(traced, [(before, {}), (CHUNKED, BANNED)])
+    [request] = [each for each in incident["batch"]["requests"] if each["affected"]]
+    assert (request["kv_len"], incident["repeats"]["count"]) == (len(CHUNKED), 0)
+
+
+def test_the_fused_sampler_is_watched_up_to_its_input(traced):
+    def fuse(worker, wanted):
+        from vllm.v1.worker.gpu.sample import sampler
+
+        # The rig never reaches FlashInfer's kernel otherwise, so it need not be put back.
+        sampler.flashinfer_sample = lambda logits, k, p: logits.argmax(-1)
+        worker.model_runner.sampler.use_flashinfer = wanted
+
+    traced.engine.on_workers(fuse, True)
+    try:
+        _, [incident] = run(traced, [(SHORT, {**BANNED, "temperature": 0.8, "top_p": 0.5})])
+    finally:
+        traced.engine.on_workers(fuse, False)
+    assert blame(incident) == ("sampler.bad_words", None, "empty_row")
+    assert sampler_launches(traced) == ["sampler.processors"]
+
+
+class TestRejectionSampler:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def traced(cls, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("speculation")
+        model = add_draft(checkpoint("moe", folder / "model"))
+        options = {"mode": "breakable", "speculative_config": MTP}
+        with traced_engine(model, folder, "light", **options) as traced:
+            yield traced
+
+    def test_healthy_verification_raises_nothing(self, traced):
+        given = {**NUCLEUS, "logprobs": 1, "max_tokens": 3}
+        assert run(traced, [(SHORT, given), (MEDIUM, {"max_tokens": 3})])[1] == []
+        assert traced.engine.stats()[0]["replays"] > 0
+
+    def test_m_a_bad_word_that_earlier_tokens_complete(self, traced):
+        given = {**ONLY, "bad_words": [WORD * 2], "max_tokens": 2}
+        ids, [incident] = run(traced, [(SHORT, {"max_tokens": 2}), (MEDIUM, given)])
+        assert blame(incident) == ("sampler.bad_words", None, "empty_row")
+        assert affected(incident) == [ids[1]]
+        assert "shape [6, 512]" in evidence(incident)
+
+    def test_a_top_k_fault_in_a_later_row_blames_its_request(self, traced):
+        given = {"temperature": 0.8, "top_k": 5, "seed": 1, "max_tokens": 2}
+        fault = Fault("top_k_top_p", row=2, value=-math.inf, times=1)
+        ids, [incident] = run(traced, [(SHORT, given), (MEDIUM, given)], fault)
+        assert blame(incident) == ("sampler.top_k", None, "empty_row")
+        assert affected(incident) == [ids[0]]

@@ -48,12 +48,14 @@ def gather(hit: Hit, capture: Capture, link: Link, weight_budget: int) -> Eviden
     scalars = site.scalars | dict(zip(site.value_names, capture.values, strict=False))
     if site.page_size:
         scalars |= {"page_size": site.page_size, "bad_block_ids": capture.bad_block_ids}
+    # A site's later call in the same step adds its rows to the hit, though not to the arena.
+    rows = hit.ledger.rows - capture.row_base
     snapshot = Snapshot(
         site.operation,
         capture.tensors,
         scalars,
         live_rows=min(capture.live_rows, hit.ledger.row_count),
-        bad_rows=(hit.ledger.rows - capture.row_base).tolist(),
+        bad_rows=rows[(rows >= 0) & (rows < hit.ledger.row_count)].tolist(),
         row_base=capture.row_base,
         omitted=[*capture.omitted, *site.unkept],
     )

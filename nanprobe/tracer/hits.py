@@ -88,7 +88,7 @@ class HitFinder:
         names, oldest = step.batch.request_ids, step.number - _REMEMBERED_STEPS
         poisoned = {name: seen for name, seen in self._poisoned.items() if seen > oldest}
         present = [name for name in names if name in poisoned]
-        # A draft's fault leaves the target's cache clean.
-        hit_targets = (hit for hit in hits if hit.site.model == "target")
-        present += [names[place] for hit in hit_targets for place in hit.affected]
+        # A fault in the logits, the sampler or a draft leaves the cache clean.
+        in_layers = (hit for hit in hits if hit.site.space == layout.TOKENS)
+        present += [names[place] for hit in in_layers for place in hit.affected]
         self._poisoned = poisoned | dict.fromkeys(present, step.number)

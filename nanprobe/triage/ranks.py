@@ -49,8 +49,9 @@ def merge_ranks(incidents: Iterable[Incident]) -> list[Event]:
 
 
 def _execution_order(record: Record) -> tuple[int, int, bool, int]:
+    """At one site, a rank that knows the cause goes before those that only saw the effect."""
     origin = record.origin
-    return origin.stage, origin.order, record.cause == "bad_input", origin.rank
+    return origin.stage, origin.order, record.cause in ("bad_input", "unknown"), origin.rank
 
 
 def _age(record: Record) -> tuple[float, int, tuple[int, int, bool, int]]:

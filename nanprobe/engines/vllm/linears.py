@@ -22,7 +22,7 @@ _LAYOUTS = {
 
 
 def is_unquantized(linear: Any) -> bool:
-    return type(linear.quant_method).__name__ == "UnquantizedLinearMethod"
+    return type(linear.quant_method).__name__.startswith("Unquantized")
 
 
 def kernel_name(linear: Any) -> str:

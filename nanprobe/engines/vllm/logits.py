@@ -1,16 +1,22 @@
 """The last hidden states, the logits and the sampler. All lie outside compiled code and graphs."""
 
+import functools
 from typing import Any
 
 import torch
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
-from nanprobe.engines.vllm import sampler
+from nanprobe.engines.vllm import linears, sampler
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.incident.snapshot import Snapshot
+from nanprobe.numerics.formats import non_finite
+from nanprobe.reference.base import take
+from nanprobe.tracer.evidence import Selection
 from nanprobe.tracer.site import Site
 
+_HEAD_ROWS = 64
 # Nothing is computed at this site, so what it scans is its input.
 _HIDDEN = OperandTable(
     Operand(name, "input", rule=layout.FINITE) for name in ("hidden_states", "residual")
@@ -59,6 +65,8 @@ def _watch_logits(plan: Plan) -> None:
     backend = type(getattr(heads[0], "quant_method", heads[0]) if heads else plan.model).__name__
     site = Site("logits", "logits", backend, "logits", _LOGITS, layout.LOGITS, group="logits")
     site.expects_poison = True
+    if heads and hasattr(heads[0], "shard_indices"):
+        site.weights = functools.partial(_head_rows, heads[0])
     plan.add(site)
 
     def probe(logits: torch.Tensor, hidden_states: torch.Tensor) -> None:
@@ -66,3 +74,20 @@ def _watch_logits(plan: Plan) -> None:
 
     # Not `compute_logits`: prompt logprobs call that again, on other rows.
     observe(runner.model_state, "compute_sample_logits", after=probe)
+
+
+def _head_rows(head: Any, snapshot: Snapshot) -> Selection:
+    """The whole head may exceed the arena, so keep the rows behind the first bad logits."""
+    selection, rows = Selection({}), snapshot.held_bad_rows()
+    if "output" not in snapshot.tensors or not len(rows):
+        return selection
+    bad = non_finite(take(snapshot.tensors["output"], rows[:1])[0], allow_mask=True)
+    start, stop = head.shard_indices.org_vocab_start_index, head.shard_indices.org_vocab_end_index
+    if not linears.is_unquantized(head):
+        selection.update(linears.parameters(head, "lm_head"))
+    elif bad[start:stop].any():
+        first = int(bad[start:stop].nonzero()[0])
+        selection[f"lm_head.weight[{start + first}:]"] = head.weight[first : first + _HEAD_ROWS]
+    elif bad.any():
+        selection.missing.append("another rank's part of lm_head")
+    return selection

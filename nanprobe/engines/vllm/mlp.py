@@ -18,6 +18,7 @@ from nanprobe.tracer.site import Site
 OPERANDS = OperandTable(
     [Operand("output", "output", rule=layout.FINITE), Operand("input", "input", rule=layout.FINITE)]
 )
+_LAST_LAYERS = ("down_proj", "fc2", "c_proj", "dense_4h_to_h", "fc_out")
 # The norm before the MLP. In a layer that has both, the second comes earlier.
 _NORMS = ("pre_feedforward_layernorm", "post_attention_layernorm")
 
@@ -39,10 +40,17 @@ def _dense_mlps(modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _watch(plan: Plan, path: str, mlp: Any, decoder_layer: Any) -> None:
-    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
-    layers = [each for each in mlp.modules() if isinstance(each, LinearBase)]
-    first, last = layers[0], layers[-1]
+    named = {name: each for name, each in mlp.named_modules() if isinstance(each, LinearBase)}
+    layers = list(named.values())
+    # Not by their order: the Transformers backend adds its fused first layer last.
+    [last] = [
+        each
+        for name, each in named.items()
+        if isinstance(each, RowParallelLinear) or name.startswith(_LAST_LAYERS)
+    ]
+    first = next(each for each in layers if each is not last)
     # With another activation, or with quantised weights, the reference would be a guess.
     is_gated = hasattr(mlp, "gate_up_proj") and type(mlp.act_fn).__name__ == "SiluAndMul"
     operation = "gated_mlp" if is_gated and all(map(linears.is_unquantized, layers)) else "mlp"

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 import click
+
 from rig import Fault, RigError, Server, checkpoint
 
 _LAYER = 1

@@ -25,6 +25,8 @@ def diagnose(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
     if finding.cause == "bad_input" and (reason := growth.passed_limit(sighting)):
         finding = Finding("overflow", [*finding.evidence, reason])
     notes = attention.notes(snapshot) if snapshot else []
+    if snapshot and finding.cause != "padding_leak":
+        notes += padding.count(snapshot)
     return replace(finding, evidence=[*finding.evidence, *notes, *growth.lead_up(sighting)])
 
 

@@ -7,8 +7,9 @@ a GEMM mixes rows is an activation scale taken over the whole batch, and that sp
 import torch
 
 from nanprobe.diagnosis import experts
-from nanprobe.diagnosis.damage import describe, pieces
+from nanprobe.diagnosis.damage import describe, numbered, pieces
 from nanprobe.incident.snapshot import Snapshot
+from nanprobe.numerics.formats import non_finite
 from nanprobe.reference import routing
 from nanprobe.reference.base import UnavailableError
 
@@ -40,6 +41,20 @@ def leak(snapshot: Snapshot) -> list[str]:
         f"{how}, and every live row that it computed went bad.",
         "A leak from the padding is suspected, until a replay with zeroed padding cures it.",
     ]
+
+
+def count(snapshot: Snapshot) -> list[str]:
+    """So that whoever opens the snapshot does not take dirty padding for the fault."""
+    dirty: set[int] = set()
+    for saved in snapshot.tensors.values():
+        if saved.axis == "rows" and saved.role in ("input", "output"):
+            rows = torch.arange(len(saved.tensor)) + saved.first_row
+            for numbers, values in pieces(saved, rows[rows >= snapshot.live_rows]):
+                bad = non_finite(values, allow_mask=saved.masked).reshape(len(values), -1)
+                dirty.update(numbers[bad.any(1)].tolist())
+    if not dirty:
+        return []
+    return [f"Padding is non-finite too, as it often is: {numbered('row', dirty)}."]
 
 
 def _bad_inputs(snapshot: Snapshot, *, padding: bool) -> list[str]:

@@ -32,10 +32,10 @@ def test_the_probe_works_under_real_cuda_graphs():
 
 def test_the_graph_check_passes_on_the_graph_stand_in(monkeypatch):
     import torch
-    from rig import graphs
 
     from nanprobe.device.link import Link
     from nanprobe.device.selftest import self_test
+    from rig import graphs
 
     for name, replacement in graphs.replacements().items():
         monkeypatch.setattr(torch.cuda, name, replacement)

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from rig import Engine, Fault, checkpoint
 from transformers import AutoModelForCausalLM
+
+from rig import Engine, Fault, checkpoint
 
 pytestmark = pytest.mark.engine
 

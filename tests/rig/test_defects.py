@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
+
 from rig import Fault
 from rig.leaves import attention, cache, paged
 from rig.leaves.injection import Site, Step
-
 from tests.rig.test_faults import Worker, bad_rows
 
 TABLES, LENGTHS = torch.tensor([[1, 2, 0], [3, 4, 5]]), torch.tensor([6, 12])

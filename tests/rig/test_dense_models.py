@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from rig import Engine, Fault, as_qwen3, checkpoint
 from transformers import AutoModelForCausalLM
+
+from rig import Engine, Fault, as_qwen3, checkpoint
 
 pytestmark = pytest.mark.engine
 

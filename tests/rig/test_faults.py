@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+
 from rig import Fault, graphs
 from rig.faults import FaultFolder
 from rig.inside.binding import Binder

@@ -2,8 +2,9 @@ import subprocess
 import sys
 
 import pytest
-from rig import Engine, RigError, checkpoint, environment
 from safetensors.torch import load_file
+
+from rig import Engine, RigError, checkpoint, environment
 
 
 def test_importing_the_rig_leaves_vllm_and_nanprobe_alone():

@@ -4,8 +4,9 @@ import pytest
 import torch
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
-from rig import Fault, Server, checkpoint, nvfp4
 from safetensors.torch import load_file
+
+from rig import Fault, Server, checkpoint, nvfp4
 
 PROMPT = [3 + i * i % 499 for i in range(40)]
 EXPERTS = "language_model.model.layers.1.mlp.experts"

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from rig import MTP, Engine, Fault, add_draft, checkpoint
 from transformers import AutoModelForCausalLM
+
+from rig import MTP, Engine, Fault, add_draft, checkpoint
 
 pytestmark = pytest.mark.engine
 

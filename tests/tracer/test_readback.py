@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from rig import graphs
 
 from nanprobe.device import gate
 from nanprobe.incident.timeline import read_timeline
+from rig import graphs
 from tests.helpers import affected, blame, cli_json, wait_until
 from tests.tracer.late_device import saved_input
 from tests.vllm_plugin.sync_guard import SyncGuard

@@ -1,10 +1,9 @@
 import functools
-import math
 
 import pytest
-from rig import checkpoint
 
-from tests.vllm_plugin.harness import BAD_TOKEN, Engines, traced_engine
+from rig import checkpoint
+from tests.vllm_plugin.harness import Engines, spoil_one_embedding, traced_engine
 
 
 def pytest_itemcollected(item):
@@ -24,9 +23,6 @@ def engines(model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def eager_fp16(tmp_path_factory):
     """One engine for every test that needs no special start. It idles while others run."""
-
-    def spoil_one_embedding(weights):
-        weights["model.embed_tokens.weight"][BAD_TOKEN, 3] = math.nan
 
     folder = tmp_path_factory.mktemp("fp16")
     model = checkpoint("moe", folder / "model", edit=spoil_one_embedding)

@@ -5,9 +5,9 @@ import math
 import torch
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
-from rig import Fault
 from safetensors.torch import load_file
 
+from rig import Fault
 from tests.vllm_plugin.harness import snapshot_of
 
 # Prompts of one token, so that row n of a step is request n.

@@ -5,10 +5,9 @@ import math
 import shutil
 from pathlib import Path
 
-from rig import Engine
-
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.incident.timeline import read_timeline
+from rig import Engine
 from tests.helpers import cli_json
 
 SHORT = [5, 6, 7]
@@ -110,6 +109,10 @@ class Engines:
             with self.start(mode, switch):
                 pass
         return self._served[mode, switch]
+
+
+def spoil_one_embedding(weights):
+    weights["model.embed_tokens.weight"][BAD_TOKEN, 3] = math.nan
 
 
 def served(engine):

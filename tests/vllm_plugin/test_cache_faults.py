@@ -3,8 +3,8 @@
 import math
 
 import pytest
-from rig import Fault
 
+from rig import Fault
 from tests.helpers import affected, blame, evidence
 from tests.vllm_plugin.harness import CHUNKED, LONG, SHORT, snapshot_of
 

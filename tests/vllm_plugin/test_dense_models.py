@@ -4,8 +4,8 @@ import math
 
 import pytest
 from huggingface_hub import snapshot_download
-from rig import Fault, as_qwen3, checkpoint
 
+from rig import Fault, as_qwen3, checkpoint
 from tests.device.harness import same_bits
 from tests.helpers import affected, blame, evidence
 from tests.vllm_plugin.harness import LONG, SHORT, snapshot_of, traced_engine

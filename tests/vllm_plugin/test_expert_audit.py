@@ -1,8 +1,8 @@
 """A checkpoint with one zero scale, through load, sleep and reload."""
 
 import pytest
-from rig import checkpoint
 
+from rig import checkpoint
 from tests.helpers import affected, blame
 from tests.vllm_plugin.experts import SINGLES, Checkpoint, evidence, parameter, warnings
 from tests.vllm_plugin.harness import snapshot_of, timeline_of, traced_engine

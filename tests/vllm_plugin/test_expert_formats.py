@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from rig import Fault
 
+from rig import Fault
 from tests.helpers import affected, blame
 from tests.vllm_plugin.experts import (
     SINGLES,

@@ -1,8 +1,8 @@
 """ModelOpt's NVFP4 on the modular kernel and in dense GEMMs, at the level deep."""
 
 import pytest
-from rig import checkpoint
 
+from rig import checkpoint
 from tests.helpers import blame
 from tests.vllm_plugin.experts import Checkpoint, evidence, kept_experts, look_at, spoil, warnings
 from tests.vllm_plugin.harness import SHORT, snapshot_of, traced_engine

@@ -1,8 +1,8 @@
 """Two ranks with four experts each, compiled, so the residual path is traced as well."""
 
 import pytest
-from rig import Fault
 
+from rig import Fault
 from tests.helpers import blame
 from tests.vllm_plugin.experts import SINGLES, evidence, kept_experts, parameter, spoil, warnings
 from tests.vllm_plugin.harness import SHORT, snapshot_of, traced_engine

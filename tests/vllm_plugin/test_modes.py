@@ -1,10 +1,10 @@
 """The same faults, and the same silence, in every way that vLLM can run a model."""
 
 import pytest
-from rig import MODES, Fault
 
+from rig import MODES, Fault
 from tests.device.harness import same_bits
-from tests.helpers import affected, blame
+from tests.helpers import affected, blame, evidence
 from tests.vllm_plugin.harness import CHUNKED, LONG, MEDIUM, SHORT, snapshot_of
 from tests.vllm_plugin.sync_guard import SyncGuard
 
@@ -89,12 +89,13 @@ def test_a_prefill_fault_blames_its_request_alone(traced):
     assert (replies[1].text, "!" in replies[0].text) == ("!!!!", False)
 
 
-def test_a_moe_fault(traced):
+def test_a_moe_fault(traced, mode):
     fault = Fault("moe", layer=2, min_kv_len=22, times=1, row=0)
-    _, [incident] = traced.run([LONG, SHORT], fault)
+    _, [incident] = traced.run([LONG, SHORT], fault, Fault("decode", rows="padding"))
     assert blame(incident) == ("moe", 2, "computed")
     assert "TrtLlmNvFp4ExpertsMonolithic" in incident["origin"]["backend"]
     assert [each["affected"] for each in incident["batch"]["requests"]] == [True, False]
+    assert ("as it often is: rows 2-3" in evidence(incident)) == (mode in DECODE_GRAPH)
 
 
 def test_the_dense_mlp_is_watched_inside_compiled_code(traced):

@@ -1,19 +1,21 @@
 """TRT-LLM ragged prefill and Triton decode, with prefix caching and input embeddings."""
 
-import math
-
 import pytest
-from rig import Fault, checkpoint
 
+from rig import Fault, checkpoint
 from tests.helpers import affected, blame, cli_json, evidence
-from tests.vllm_plugin.harness import BAD_TOKEN, CHUNKED, LONG, SHORT, traced_engine
+from tests.vllm_plugin.harness import (
+    BAD_TOKEN,
+    CHUNKED,
+    LONG,
+    SHORT,
+    spoil_one_embedding,
+    traced_engine,
+)
 
 
 @pytest.fixture(scope="module")
 def traced(tmp_path_factory):
-    def spoil_one_embedding(weights):
-        weights["model.embed_tokens.weight"][BAD_TOKEN, 3] = math.nan
-
     folder = tmp_path_factory.mktemp("backends")
     model = checkpoint("moe", folder / "model", edit=spoil_one_embedding)
     backends = {"mla_prefill_backend": "TRTLLM_RAGGED", "backend": "TRITON_MLA"}

@@ -3,8 +3,8 @@
 import shutil
 
 import pytest
-from rig import Fault, Server
 
+from rig import Fault, Server
 from tests.helpers import affected, blame, cli_json, run_cli, wait_until
 from tests.vllm_plugin.generated_code import probed_producers, traced_graphs
 from tests.vllm_plugin.harness import LONG, SHORT, traced_engine

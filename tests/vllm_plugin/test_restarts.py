@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from rig import Fault
 
+from rig import Fault
 from tests.helpers import blame
 from tests.vllm_plugin.generated_code import inductor_probe_buffers, traced_graphs
 from tests.vllm_plugin.harness import SHORT, served

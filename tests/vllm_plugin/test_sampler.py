@@ -1,4 +1,4 @@
-"""The sampler's sites, with one row a request and under speculation with three."""
+"""The sampler's sites."""
 
 import json
 import math
@@ -6,51 +6,17 @@ import re
 from pathlib import Path
 
 import pytest
-from rig import MTP, Fault, add_draft, checkpoint
 
-from tests.helpers import affected, blame, cli_json
+from rig import Fault
+from tests.helpers import affected, blame, cli_json, evidence
 from tests.vllm_plugin.harness import CHUNKED, MEDIUM, SHORT, snapshot_of, traced_engine
-from tests.vllm_plugin.sync_guard import SyncGuard
-
-TOKEN, WORD = 64, "a"  # the same thing, in the rig's tokenizer
-ONLY = {"allowed_token_ids": [TOKEN]}
-BANNED = {**ONLY, "bad_words": [WORD]}
-NUCLEUS = {"temperature": 0.8, "top_p": 0.5, "seed": 1}
+from tests.vllm_plugin.sampling import BANNED, NUCLEUS, ONLY, TOKEN, WORD, run
 
 
 @pytest.fixture(scope="module")
 def traced(model, tmp_path_factory):
     with traced_engine(model("dense"), tmp_path_factory.mktemp("sampler"), "light") as traced:
         yield traced
-
-
-def generate_each(llm, requests):
-    from vllm import SamplingParams
-    from vllm.sampling_params import StructuredOutputsParams
-
-    def params(choice=None, **given):
-        grammar = choice and StructuredOutputsParams(choice=choice)
-        defaults = {"temperature": 0, "max_tokens": 1, "structured_outputs": grammar}
-        return SamplingParams(**defaults | given)
-
-    prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
-    ids = llm.enqueue(prompts, [params(**given) for _, given in requests], use_tqdm=False)
-    with SyncGuard() as guard:
-        llm.wait_for_completion(use_tqdm=False)
-    return ids, guard.syncs
-
-
-def run(traced, requests, *faults):
-    """Each request has parameters of its own. Returns their ids, and the incidents."""
-    traced.clear()
-    traced.engine.plant(*faults)
-    ids, syncs = traced.engine.on_llm(generate_each, requests)
-    assert syncs == []
-    return ids, traced.incidents()
-
-
-def evidence(incident):
-    return " ".join(cli_json("show", incident["path"])["evidence"])
 
 
 def sampler_launches(traced):
@@ -209,31 +175,9 @@ def test_the_fused_sampler_is_watched_up_to_its_input(traced):
     assert sampler_launches(traced) == ["sampler.processors"]
 
 
-class TestRejectionSampler:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def traced(cls, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("speculation")
-        model = add_draft(checkpoint("moe", folder / "model"))
-        options = {"mode": "breakable", "speculative_config": MTP}
-        with traced_engine(model, folder, "light", **options) as traced:
-            yield traced
-
-    def test_healthy_verification_raises_nothing(self, traced):
-        given = {**NUCLEUS, "logprobs": 1, "max_tokens": 3}
-        assert run(traced, [(SHORT, given), (MEDIUM, {"max_tokens": 3})])[1] == []
-        assert traced.engine.stats()[0]["replays"] > 0
-
-    def test_m_a_bad_word_that_earlier_tokens_complete(self, traced):
-        given = {**ONLY, "bad_words": [WORD * 2], "max_tokens": 2}
-        ids, [incident] = run(traced, [(SHORT, {"max_tokens": 2}), (MEDIUM, given)])
-        assert blame(incident) == ("sampler.bad_words", None, "empty_row")
-        assert affected(incident) == [ids[1]]
-        assert "shape [6, 512]" in evidence(incident)
-
-    def test_a_top_k_fault_in_a_later_row_blames_its_request(self, traced):
-        given = {"temperature": 0.8, "top_k": 5, "seed": 1, "max_tokens": 2}
-        fault = Fault("top_k_top_p", row=2, value=-math.inf, times=1)
-        ids, [incident] = run(traced, [(SHORT, given), (MEDIUM, given)], fault)
-        assert blame(incident) == ("sampler.top_k", None, "empty_row")
-        assert affected(incident) == [ids[0]]
+def test_a_lost_wrapper_is_reported(traced):
+    """It stays lost, so this runs last."""
+    assert "not watching" not in traced.engine.log
+    traced.engine.on_workers(lambda worker: delattr(worker.model_runner, "sample"))
+    assert run(traced, [(SHORT, BANNED)])[1] == []
+    assert traced.engine.log.count("not watching sampler") == 1

@@ -3,8 +3,8 @@
 import math
 
 import pytest
-from rig import Engine, Fault, RigError
 
+from rig import Engine, Fault, RigError
 from tests.helpers import affected, blame, cli_json, evidence
 from tests.vllm_plugin.harness import (
     BAD_TOKEN,

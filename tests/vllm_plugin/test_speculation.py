@@ -1,11 +1,14 @@
 """Speculative decoding, under graphs and with an FP8 cache."""
 
+import math
+
 import pytest
 import torch
-from rig import MTP, Fault, add_draft, checkpoint
 
-from tests.helpers import affected, blame
-from tests.vllm_plugin.harness import LONG, SHORT, snapshot_of, traced_engine
+from rig import MTP, Fault, add_draft, checkpoint
+from tests.helpers import affected, blame, evidence
+from tests.vllm_plugin.harness import LONG, MEDIUM, SHORT, snapshot_of, traced_engine
+from tests.vllm_plugin.sampling import NUCLEUS, ONLY, WORD, run
 
 
 @pytest.fixture(scope="module")
@@ -55,3 +58,25 @@ def test_a_drafts_fault_is_the_drafts_and_hides_no_other(traced):
     _, incidents = traced.run([LONG], *faults, max_tokens=8)
     found = [(each["origin"]["model"], each["origin"]["kind"]) for each in incidents]
     assert found == [("draft", "logits"), ("target", "attention.decode")]
+
+
+def test_healthy_verification_raises_nothing(traced):
+    given = {**NUCLEUS, "logprobs": 1, "max_tokens": 3}
+    assert run(traced, [(SHORT, given), (MEDIUM, {"max_tokens": 3})])[1] == []
+    assert traced.engine.stats()[0]["replays"] > 0
+
+
+def test_m_a_bad_word_that_earlier_tokens_complete(traced):
+    given = {**ONLY, "bad_words": [WORD * 2], "max_tokens": 2}
+    ids, [incident] = run(traced, [(SHORT, {"max_tokens": 2}), (MEDIUM, given)])
+    assert blame(incident) == ("sampler.bad_words", None, "empty_row")
+    assert affected(incident) == [ids[1]]
+    assert "shape [6, 512]" in evidence(incident)
+
+
+def test_a_top_k_fault_in_a_later_row_blames_its_request(traced):
+    given = {"temperature": 0.8, "top_k": 5, "seed": 1, "max_tokens": 2}
+    fault = Fault("top_k_top_p", row=2, value=-math.inf, times=1)
+    ids, [incident] = run(traced, [(SHORT, given), (MEDIUM, given)], fault)
+    assert blame(incident) == ("sampler.top_k", None, "empty_row")
+    assert affected(incident) == [ids[0]]

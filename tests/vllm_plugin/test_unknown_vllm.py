@@ -1,5 +1,4 @@
 from rig import Fault
-
 from tests.helpers import blame
 from tests.vllm_plugin.harness import SHORT, served, traced_engine
 

@@ -19,6 +19,7 @@ class Plan:
         self.gaps: list[Unwatched] = []
         self.traced: list[Site] = []  # those that torch.compile sees
         self.null_scans: list[Callable[[], None]] = []  # one for each layer's cache
+        self.skip: Callable[[str, str], None] = self._skip  # the tracer's, once there is one
         self.is_serving = False
         self.batch: StepBatch | None = None  # of the latest real step
 
@@ -28,7 +29,7 @@ class Plan:
             self.traced.append(site)
         return site
 
-    def skip(self, site: str, reason: str) -> None:
+    def _skip(self, site: str, reason: str) -> None:
         self.gaps.append(Unwatched(site, reason))
 
     @contextlib.contextmanager

@@ -56,7 +56,8 @@ class _Scans:
         ]
         for site in sites:
             plan.add(site)
-        self._is_masked = False
+        self._plan = plan
+        self._is_sampling = self._is_masked = False
         self._wanted_rows = 0  # none outside a step, as in profiling
         self._chunk: _Chunk | None = None
 
@@ -64,6 +65,7 @@ class _Scans:
         self._arrivals.add(req_idx, sampling_params, int(self._prompt_lens[req_idx]))
 
     def begin(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> None:
+        self._is_sampling = True
         self._is_masked = self._always_masked or grammar_output is not None
         starts, wanted = input_batch.cu_num_logits_np, input_batch.num_reqs
         # Unfinished prefills mostly come last, where leaving them out needs no launch.
@@ -84,6 +86,8 @@ class _Scans:
         *_: Any,
         **__: Any,
     ) -> None:
+        if self._plan.batch and not self._is_sampling:
+            self._report_lost()
         if not self._wanted_rows:
             return
         start = 0
@@ -131,10 +135,16 @@ class _Scans:
             # After several chunks, or with several tokens a request, these count other rows.
             rows = -1 if chunk.start else chunk.rows
             self._scan(chunk, {name: each for name, each in drawn.items() if len(each) == rows})
+        elif self._plan.batch and self._wanted_rows:
+            self._report_lost()
 
     def forget(self) -> None:
         """vLLM's memory budget counts on the logits being freed."""
-        self._wanted_rows, self._chunk = 0, None
+        self._is_sampling, self._wanted_rows, self._chunk = False, 0, None
+
+    def _report_lost(self) -> None:
+        """A step may need no scan, so the ledger cannot vouch for the wrappers. They do."""
+        self._plan.skip("sampler", "one of its wrappers no longer runs")
 
     def _scan(self, chunk: _Chunk, drawn: dict[str, Tensor]) -> None:
         logits, chunk.unscanned = chunk.unscanned, None

@@ -60,6 +60,7 @@ def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
     identity = identify(worker, settings)
     rows = batch.row_capacities(plan.runner)
     tracer = Tracer(settings, Link(worker.device), plan.sites, rows, identity, plan.gaps)
+    plan.skip = tracer.coverage.add_gap
     batch.follow_steps(plan, tracer)
     lifecycle.follow(worker, tracer)
     audit.follow(worker, tracer.note)

@@ -1,0 +1,144 @@
+"""The probes that follow each of MLA's kernels, and the call that they are part of."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from nanprobe.engines.vllm.kv_cache import LayerCache
+from nanprobe.tracer.site import Site
+
+
+@dataclass(frozen=True)
+class Sites:
+    new_tokens: Site
+    context: Site
+    merge: Site
+    decode: Site
+    cache: LayerCache
+
+
+@dataclass
+class Call:
+    """The layer's forward that is under way."""
+
+    sites: Sites
+    metadata: Any
+    inputs: dict[str, Tensor]
+    chunk_start: int = 0  # of the latest context chunk, among the prefill rows
+
+
+class _Running(threading.local):
+    call: Call | None = None
+
+
+running = _Running()
+
+
+def prefill_name(backend: Any) -> str:
+    version = getattr(backend, "vllm_flash_attn_version", None)
+    return f"{backend.get_name()} (FA{version})" if version else str(backend.get_name())
+
+
+def after_new_tokens(
+    result: Any, backend: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
+) -> None:
+    if call := running.call:
+        prefill = call.metadata.prefill
+        starts, longest = prefill.query_start_loc, prefill.max_query_len
+        tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": starts, "cu_seqlens_k": starts}
+        _probe_prefill(call, call.sites.new_tokens, backend, result, tensors, 0, longest, longest)
+
+
+def after_context_chunk(
+    result: Any, backend: Any, chunk: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
+) -> None:
+    if call := running.call:
+        start = call.chunk_start = chunk.token_slice.start
+        tensors = {"q": q, "k": k, "v": v}
+        tensors |= {"cu_seqlens_q": chunk.query_start_loc, "cu_seqlens_k": chunk.cu_seq_lens}
+        if not chunk.all_rows_active:  # with no keys, an LSE of Inf is right; the merge is next
+            result = result[0]
+        values = chunk.max_query_len, chunk.max_seq_len, chunk.index
+        _probe_prefill(call, call.sites.context, backend, result, tensors, start, *values)
+
+
+def _probe_prefill(
+    call: Call,
+    site: Site,
+    backend: Any,
+    result: Any,
+    tensors: dict[str, Tensor],
+    start: int,
+    *values: int,
+) -> None:
+    output, lse = result if isinstance(result, tuple) else (result, None)
+    site.backend = prefill_name(backend)
+    site.scalars = {"softmax_scale": backend.scale, "causal": site is call.sites.new_tokens}
+    outputs = {"output": output, "lse": _by_token(lse)}
+    site.probe(outputs | tensors, call.metadata.num_decode_tokens + start, values)
+
+
+def after_merge(
+    _: None,
+    output: Tensor,
+    prefix_output: Tensor,
+    prefix_lse: Tensor,
+    suffix_output: Tensor,
+    suffix_lse: Tensor,
+    output_lse: Tensor | None = None,
+    *__: Any,
+    **___: Any,
+) -> None:
+    if call := running.call:
+        # Only the merge of a chunk into the running context asks for an LSE.
+        start = 0 if output_lse is None else call.chunk_start
+        tensors = {
+            "output": output,
+            "lse": _by_token(output_lse),
+            "prefix_output": prefix_output,
+            "prefix_lse": _by_token(prefix_lse),
+            "suffix_output": suffix_output,
+            "suffix_lse": _by_token(suffix_lse),
+        }
+        call.sites.merge.probe(tensors, call.metadata.num_decode_tokens + start)
+
+
+def after_decode(
+    result: Any, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
+) -> None:
+    if not (call := running.call):
+        return
+    site, impl, output = call.sites.decode, layer.impl, result[0]
+    site.page_size = kv_c_and_k_pe_cache.shape[1]
+    site.scalars = {
+        "softmax_scale": impl.scale,
+        "bmm1_scale": getattr(impl, "bmm1_scale", None),
+        "bmm2_scale": getattr(impl, "bmm2_scale", None),
+        "q_scale": layer._q_scale_float,
+        "k_scale": layer._k_scale_float,
+        "kv_cache_dtype": layer.kv_cache_dtype,
+        "slot_axis": 1,
+        "kv_lora_rank": layer.kv_lora_rank,
+        "qk_nope_head_dim": layer.qk_nope_head_dim,
+        "causal": bool(getattr(attn_metadata, "causal", True)),
+    }
+    rows = attn_metadata.num_decode_tokens
+    query = {"query_nope": q[0], "query_rope": q[1]} if isinstance(q, tuple) else {"query": q}
+    tensors = {
+        "output": output,
+        **{name: tensor[:rows] for name, tensor in call.inputs.items()},
+        **query,
+        "null_block": call.sites.cache.null_block(),
+        "kv_cache": kv_c_and_k_pe_cache,
+        "block_table": attn_metadata.decode.block_table,
+        "seq_lens": attn_metadata.decode.seq_lens,
+        "query_start_loc": attn_metadata.query_start_loc[: attn_metadata.num_decodes + 1],
+    }
+    site.probe(tensors, values=(attn_metadata.max_seq_len,))
+
+
+def _by_token(lse: Tensor | None) -> Tensor | None:
+    """vLLM keeps LSEs as heads by tokens, and a probe's rows are tokens."""
+    return None if lse is None else lse.T

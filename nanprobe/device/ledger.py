@@ -45,6 +45,20 @@ class Buffers:
         marks = self.ledger.view(torch.uint8)[self._marks_at[space] :][: self._rows[space]]
         marks[start:stop].fill_(mark)
 
+    def mark_poisoned(
+        self, rows: Sequence[NDArray[np.bool_]], page: torch.Tensor, words: NDArray[np.int64]
+    ) -> None:
+        """Flag rows of every space in one copy, after `begin`.
+
+        It goes by way of the step's own pinned page, of which `words` is a view. Nothing else
+        touches that until the step's read-back, which is later on the same stream.
+        """
+        marks = slice(self._marks_at[0] // 8, self._muted_at)
+        words[marks] = 0
+        for at, flags in zip(self._marks_at, rows, strict=True):
+            words.view(np.uint8)[at : at + len(flags)] = flags * layout.MARK_POISONED
+        self.ledger[marks].copy_(page[marks], non_blocking=True)
+
     def mute(self, site: int, muted: bool) -> None:
         """A muted site still records its hits, but leaves the arena to other faults."""
         self.ledger[self._muted_at + site :][:1].fill_(int(muted))

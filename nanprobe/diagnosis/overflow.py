@@ -42,7 +42,11 @@ def _from_magnitudes(
 ) -> tuple[bool, list[str]]:
     """Without a reference: an overflow has neighbours near the limit, and a stray Inf has none."""
     guess = "This rests on magnitudes, since no reference could run."
-    peak, has_inf, has_nan = _survey(outputs, rows)
+    # The first value to go bad shows it best. After it, Inf turns to NaN and spreads.
+    inner = snapshot.with_role("inner").values()
+    alike = ([each] for each in inner if each.tensor.dtype == outputs[0].tensor.dtype)
+    surveys = (_survey(tensors, rows) for tensors in (*alike, outputs))
+    peak, has_inf, has_nan = next((each for each in surveys if any(each[1:])), (0.0, False, False))
     input_peak = _survey(list(snapshot.with_role("input").values()), rows)[0]
     if max(peak, input_peak) * _NEAR >= limit and (has_inf or input_peak * _NEAR >= limit):
         reach = max(peak, input_peak)

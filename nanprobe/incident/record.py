@@ -63,6 +63,7 @@ class Repeat:
 @dataclass(frozen=True)
 class Repeats:
     count: int = 0
+    unexamined: int = 0  # of those, the ones with no snapshot, whose cause may have been another
     recent: list[Repeat] = field(default_factory=list)
 
 

@@ -78,8 +78,9 @@ def _event_facts(event: Event) -> Iterator[tuple[str, object]]:
     yield "step", f"{record.step}, at {record.time}"
     graph = "no graph" if batch.graph_mode == "none" else f"{batch.graph_mode} graph"
     yield "tokens", f"{batch.tokens} real, {batch.padded_tokens} with padding; {graph}"
-    if record.repeats.count and record.repeats.recent:
-        yield "repeats", f"{record.repeats.count}, the last at {record.repeats.recent[-1].time}"
+    if (repeats := record.repeats).recent:
+        unexamined = f" ({repeats.unexamined} by site alone)" if repeats.unexamined else ""
+        yield "repeats", f"{repeats.count}{unexamined}, the last at {repeats.recent[-1].time}"
     for link in record.links:
         yield link.relation.replace("_", " "), link.incident
     state = record.snapshot.state

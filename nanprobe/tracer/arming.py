@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Iterator
 
 _BURST = 8  # snapshots that may follow each other at once
-_FIRST_MUTE_SECONDS = 1.0
-_LONGEST_MUTE_SECONDS = 300.0
+_FREE_REPEATS = 3  # examined at a site before it is first muted, for one second
+_LONGEST_MUTE_SECONDS = 60.0
 
 
 class Arming:
@@ -22,7 +22,7 @@ class Arming:
         self._paid_until = float("-inf")
         self._repeating: deque[int] = deque()
         self._muted_until: dict[int, float] = {}
-        self._mute_seconds: dict[int, float] = {}
+        self._streaks: dict[int, tuple[int, float]] = {}  # repeats in a row, and the last's time
 
     def drained(self, generation: int, repeating_site: int | None = None) -> None:
         """For any thread, in any order. Name the site if its snapshot told nothing new."""
@@ -43,10 +43,13 @@ class Arming:
         """Mutes lapse, ever more slowly, so a new cause at a noisy site is found in the end."""
         while self._repeating:
             site = self._repeating.popleft()
-            seconds = self._mute_seconds.get(site, _FIRST_MUTE_SECONDS)
-            self._mute_seconds[site] = min(2 * seconds, _LONGEST_MUTE_SECONDS)
-            self._muted_until[site] = now + seconds
-            yield site, True
+            streak, latest = self._streaks.get(site, (0, now))
+            streak = streak + 1 if now - latest < 2 * _LONGEST_MUTE_SECONDS else 1
+            self._streaks[site] = min(streak, 32), now
+            if streak > _FREE_REPEATS:
+                seconds = min(2 ** (streak - _FREE_REPEATS - 1), _LONGEST_MUTE_SECONDS)
+                self._muted_until[site] = now + seconds
+                yield site, True
         for site in [site for site, until in self._muted_until.items() if until <= now]:
             del self._muted_until[site]
             yield site, False

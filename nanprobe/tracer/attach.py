@@ -44,7 +44,7 @@ class Attachment:
             settings, Link(device), sites, rows, Identity(environment)
         )
         self._incidents: list[Path] = []
-        self._depth = 0
+        self._model, self._depth = model, 0
         self._hooks.install()
         # `generate` calls an encoder directly, so a child that is called alone is a step too.
         begin, end = torch.compiler.disable(self._begin), torch.compiler.disable(self._end)
@@ -82,14 +82,16 @@ class Attachment:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._depth += 1
+    def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Ctrl-C skips the closing hooks, so the count starts afresh at the top.
+        self._depth = 1 if module is self._model else self._depth + 1
         if self._depth > 1 or not self._tracer:
             return
         try:
             if gate.is_capturing():
                 self._tracer.coverage.add_gap("a CUDA graph", "attach does not follow its replays")
                 return
+            self._hooks.end_step()
             self._tracer.begin(_batch(args, kwargs))
             self._hooks.is_active = True
         except Exception:
@@ -105,8 +107,8 @@ class Attachment:
                 reason = "it is not on the device that the model was on when attached"
                 self._tracer.coverage.add_gap(self._hooks.elsewhere.pop(), reason)
             self._tracer.end()
-            # A script may change the weights, or exit, right after a bad step.
-            self._tracer.catch_up(_WAIT_SECONDS)
+            # An optimiser is about to change the weights that a bad step would need read.
+            self._tracer.catch_up(_WAIT_SECONDS, for_device=torch.is_grad_enabled())
         except Exception:
             log_failure("ending a step")
 

@@ -11,7 +11,6 @@ from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import Hazard, Hit, Step, StepBatch
 
 _REMEMBERED_STEPS = 256  # a poisoned request that is absent for this long has finished
-_MAX_RUNS = 8  # each costs a launch
 
 
 class HitFinder:
@@ -23,16 +22,14 @@ class HitFinder:
         self._poisoned: dict[str, int] = {}
         self._bad_null_blocks: set[Site] = set()
 
-    def poisoned_runs(self, batch: StepBatch) -> list[tuple[int, int]]:
-        """Ranges of places in the batch. For the serving thread."""
+    def poisoned_rows(self, batch: StepBatch) -> list[NDArray[np.bool_]]:
+        """A flag for each live row of each space, if any is set. For the serving thread."""
         poisoned = self._poisoned
         if not poisoned or batch.row_starts is None:
             return []
-        flags = [name in poisoned for name in batch.request_ids] & (
-            batch.kv_lens > batch.query_lens
-        )
-        edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
-        return list(zip(edges[::2], edges[1::2], strict=True))[:_MAX_RUNS]
+        is_known = np.array([name in poisoned for name in batch.request_ids], bool)
+        flags = is_known & (batch.kv_lens > batch.query_lens)
+        return [flags.repeat(np.diff(starts)) for starts in batch.row_starts] if flags.any() else []
 
     def find(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> list[Hit]:
         batch = step.batch

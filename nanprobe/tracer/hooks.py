@@ -7,7 +7,8 @@ which the device copies only on a hit, and the snapshot then shows the innermost
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from nanprobe.tracer import modules
 from nanprobe.tracer.site import Site
 
 _Call = tuple[str, torch.Tensor | None, torch.Tensor]  # a module's path, input and output
+_SUFFIXES = ("", ".1", ".2")  # of the first few tensors on each side of a call
 
 
 class ModuleHooks:
@@ -65,7 +67,7 @@ class ModuleHooks:
             type(each.module).__name__,
             "linear" if each.kind == "linear" else "module",
             OperandTable(()),
-            weights=lambda _: dict(each.module.named_parameters(recurse=False)),
+            weights=lambda _: _state(each.module),
             expects_poison=each.reads_cache,
             refine=functools.partial(self._innermost, each.path),
         )
@@ -76,54 +78,74 @@ class ModuleHooks:
         if not self.is_active:
             return
         try:
-            outputs = _floats(result)
-            if (output := next(outputs, None)) is None:
-                return
-            if output.device != self._device:
+            # Riders come first in the room that a launch has, so they get one tensor a side.
+            count = len(_SUFFIXES) if scanned and not self._riding else 1
+            outputs = list(itertools.islice(_floats(result), count))
+            if any(each.device != self._device for each in outputs[:1]):
                 self.elsewhere.add(path)
-                return
-            given = next(_floats((args, kwargs)), None)
-            given = given if given is not None and given.device == self._device else None
-            # Each call brings at most two tensors, and two places are the probe's own.
-            if scanned or 2 * len(self._riding) + 4 > layout.MAX_OPERANDS:
-                self._probe(path, given, output)
-            else:
-                self._riding.append((path, given, output))
+            elif outputs:
+                self._note(path, scanned, outputs, itertools.islice(_floats((args, kwargs)), count))
         except Exception:
             log_failure("a forward hook")
 
-    def _probe(self, path: str, given: torch.Tensor | None, output: torch.Tensor) -> None:
-        tensors = {"output": output, "input": given}
+    def _note(
+        self, path: str, scanned: bool, outputs: list[torch.Tensor], inputs: Iterable[torch.Tensor]
+    ) -> None:
+        tensors = {
+            f"{side}{suffix}": tensor
+            for side, found in (("output", outputs), ("input", inputs))
+            for suffix, tensor in zip(_SUFFIXES, found, strict=False)
+            if tensor.device == self._device
+        }
+        # Each call brings at most two tensors, and two places are the probe's own.
+        if not scanned and 2 * len(self._riding) + 4 <= layout.MAX_OPERANDS:
+            self._riding.append((path, tensors.get("input"), tensors["output"]))
+            return
+        inner: dict[str, torch.Tensor | None] = {}
         for inner_path, inner_input, inner_output in self._riding:
-            tensors.setdefault(f"{inner_path}:input", inner_input)
-            tensors.setdefault(f"{inner_path}:output", inner_output)
+            inner.setdefault(f"{inner_path}:input", inner_input)
+            inner.setdefault(f"{inner_path}:output", inner_output)
         self._riding.clear()
-        self._by_path[path].probe(tensors)
+        self._by_path[path].probe(tensors | inner)
 
     def _innermost(self, path: str, snapshot: Snapshot) -> tuple[Site, Snapshot]:
         """Operands keep the order in which their modules ran."""
-        own = {name: saved for name, saved in snapshot.tensors.items() if saved.role != "inner"}
         for name, saved in snapshot.with_role("inner").items():
             inner, _, side = name.rpartition(":")
             masked = inner in self._may_mask
             if side == "output" and (bad := non_finite(saved.tensor, allow_mask=masked)).any():
                 tensors = {"output": dataclasses.replace(saved, role="output", masked=masked)}
                 if given := snapshot.tensors.get(f"{inner}:input"):
-                    if non_finite(given.tensor, allow_mask=True).any():
+                    if non_finite(given.tensor, allow_mask=masked).any():
                         break  # it is a victim of code that lies in no inner module
-                    tensors["input"] = dataclasses.replace(given, role="input", masked=True)
+                    tensors["input"] = dataclasses.replace(given, role="input", masked=masked)
                 rows = bad.reshape(len(bad), -1).any(1).nonzero()[:, 0] + saved.first_row
                 site, live = self._by_path[inner], saved.first_row + len(bad)
                 return site, Snapshot(site.operation, tensors, {}, live, rows.tolist())
         omitted = [name for name in snapshot.omitted if ":" not in name]
-        return self._by_path[path], dataclasses.replace(snapshot, tensors=own, omitted=omitted)
+        # Any of these may be an attention mask, or hold one.
+        tensors = {
+            name: dataclasses.replace(saved, masked=True) if "." in name else saved
+            for name, saved in snapshot.tensors.items()
+        }
+        return self._by_path[path], dataclasses.replace(snapshot, tensors=tensors, omitted=omitted)
 
 
 def _operands(masked: bool) -> list[Operand]:
+    rule = layout.MASKED if masked else layout.FINITE
     return [
-        Operand("output", "output", rule=layout.MASKED if masked else layout.FINITE),
-        Operand("input", "input", rule=layout.MASKED),
+        Operand("output", "output", rule=rule),
+        Operand("input", "input", rule=rule),
+        *(Operand(f"output{suffix}", "output", rule=layout.MASKED) for suffix in _SUFFIXES[1:]),
+        *(Operand(f"input{suffix}", "input", layout.WHOLE) for suffix in _SUFFIXES[1:]),
     ]
+
+
+def _state(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Buffers count only where they are a norm's statistics. Others are often masks."""
+    buffers = module.named_buffers(recurse=False)
+    statistics = {name: each for name, each in buffers if name.startswith("running_")}
+    return dict(module.named_parameters(recurse=False)) | statistics
 
 
 def _inner_operands(path: str) -> list[Operand]:
@@ -138,7 +160,8 @@ def _floats(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, tuple | list):
         for item in value:
             yield from _floats(item)
-    elif isinstance(value, Mapping):
-        for name, item in value.items():
+    elif isinstance(value, Mapping) or dataclasses.is_dataclass(value):
+        named = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        for name, item in named.items():
             if "mask" not in str(name) and name != "loss":  # a loss over no labels is NaN
                 yield from _floats(item)

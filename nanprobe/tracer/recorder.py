@@ -46,7 +46,7 @@ class Recorder:
             record = replace(record, links=self._lineage.links(hit, finding))
             first = next((name for name in alike if self._covers(name, record)), None)
         if first:
-            self._count(first, hit.step, hit.affected)
+            self._count(first, hit.step, hit.affected, is_examined=collect is not None)
         else:
             self._publish(record, past, evidence)
             alike.append(record.id)
@@ -57,7 +57,7 @@ class Recorder:
 
     def record_hazard(self, hazard: Hazard, past: Past) -> None:
         if alike := self._incidents_like(hazard.sites[0], _HAZARD):
-            self._count(alike[0], hazard.step, [])
+            self._count(alike[0], hazard.step, [], is_examined=True)
         else:
             self._publish(record := self._drafts.for_hazard(hazard), past, None)
             alike.append(record.id)
@@ -106,12 +106,14 @@ class Recorder:
             shlex.quote(str(folder)),
         )
 
-    def _count(self, name: str, step: Step, affected: list[int]) -> None:
+    def _count(self, name: str, step: Step, affected: list[int], *, is_examined: bool) -> None:
         record = self._records[name]
         requests = step.batch.to_record(affected).affected[:_REQUESTS_PER_REPEAT]
         recent = [*record.repeats.recent, Repeat(step.number, timestamp(step.time), requests)]
         count = record.repeats.count + 1
-        self._records[name] = replace(record, repeats=Repeats(count, recent[-_RECENT_REPEATS:]))
+        unexamined = record.repeats.unexamined + (not is_examined)
+        repeats = Repeats(count, unexamined, recent[-_RECENT_REPEATS:])
+        self._records[name] = replace(record, repeats=repeats)
         self._unsaved.add(name)
         if count in (1, 10, 100, 1000) or count % 10_000 == 0:
             log.warning("nanprobe: repeat %d of the incident in %s.", count, self._directory / name)

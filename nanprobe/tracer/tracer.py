@@ -78,9 +78,8 @@ class Tracer:
         for site, muted in self._arming.mute_changes(now):
             self._buffers.mute(site, muted)
         self._buffers.begin(self._steps, generation, batch.live_rows(), mapped_slots)
-        for first, stop in self._finder.poisoned_runs(batch):
-            for space, starts in enumerate(batch.row_starts or ()):
-                self._buffers.mark(space, starts[first], starts[stop], layout.MARK_POISONED)
+        if poisoned := self._finder.poisoned_rows(batch):
+            self._buffers.mark_poisoned(poisoned, opened[1].tensor, opened[1].words)
         if kv_lens is not None:
             self._readback.send_lengths(*opened, kv_lens)
 
@@ -120,9 +119,9 @@ class Tracer:
         excused = [site.space != layout.TOKENS for site in self.sites]
         self.coverage.check(words[:, layout.SITE_ORDER] + excused, "during warm-up")
 
-    def catch_up(self, timeout: float) -> None:
-        """Wait for the writer, if the device has already shown a hit. Not for a server."""
-        self._readback.poll()
+    def catch_up(self, timeout: float, *, for_device: bool) -> None:
+        """Wait for the writer, if a step that has finished had a hit. Not for a server."""
+        self._await_pages(timeout if for_device else 0)
         if not self._writer.is_settled:
             self._writer.wait(timeout)
 
@@ -130,10 +129,15 @@ class Tracer:
         """Wait until every step so far is read, and its incidents are on disk."""
         self.end()
         deadline = time.monotonic() + timeout
-        while not (arrived := self._readback.poll()) and time.monotonic() < deadline:
-            time.sleep(0.001)
+        arrived = self._await_pages(timeout)
         if not (self._writer.wait(max(0.0, deadline - time.monotonic())) and arrived):
             log.warning("nanprobe: gave up waiting for the device or the disk after %g s.", timeout)
+
+    def _await_pages(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not (arrived := self._readback.poll()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return arrived
 
     def close(self, timeout: float) -> None:
         try:

@@ -37,7 +37,7 @@ class Writer:
         likeness = hit.site.index, hit.ledger.flags
         if hit.is_aftermath:
             if hit.ledger.generation:
-                self._arming.drained(hit.ledger.generation)
+                self._arming.drained(hit.ledger.generation, hit.site.index)
         elif hit.ledger.generation or likeness not in self._seen or self._work.qsize() < _BACKLOG:
             self._seen.add(likeness)
             self.is_settled = False

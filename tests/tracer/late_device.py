@@ -1,5 +1,6 @@
 """A device that runs behind the host, as a GPU does. Nothing happens on it until a test says so."""
 
+import functools
 import threading
 from collections import deque
 
@@ -21,7 +22,7 @@ from tests.helpers import cli_json
 OPERANDS = OperandTable(
     [Operand("output", "output", rule=layout.FINITE), Operand("input", "input", rule=layout.FINITE)]
 )
-LAYERS, ROWS, WIDTH = 3, 8, 16
+LAYERS, ROWS, WIDTH = 3, 32, 16
 
 
 class LateEvent:
@@ -73,20 +74,27 @@ class LateModel:
         settings = Settings(dir=folder, arena_size=1 << 20, **{"snapshot_interval": 0} | settings)
         self.tracer = Tracer(settings, self.link, self.sites, [ROWS] * layout.SPACES, Identity({}))
         self.link.draining.clear()  # the self-test drained its own arena
-        for owner, name in ((ops, "begin"), (ops, "probe"), (Buffers, "mark"), (Buffers, "mute")):
+        for owner, name in (
+            (ops, "begin"),
+            (ops, "probe"),
+            (Buffers, "mark_poisoned"),
+            (Buffers, "mute"),
+        ):
             monkeypatch.setattr(owner, name, self._queued(getattr(owner, name)))
 
     def _queued(self, launch):
         return lambda *arguments: self.link.stream.append(lambda: launch(*arguments))
 
     def step(self, names, faults=None, skip=()):
-        """Queues one decode step. `faults` maps a layer to the name that goes bad in it."""
+        """Queues one decode step. `faults` maps a layer to the names that go bad in it."""
         self.steps += 1
         count, starts = len(names), np.arange(len(names) + 1)
         lengths = np.ones(count, int), np.full(count, 100 + self.steps)
         rows = [starts] * layout.SPACES
         self.tracer.begin(StepBatch(names, *lengths, np.zeros(count, bool), ROWS, rows))
-        self.forward({layer: names.index(name) for layer, name in (faults or {}).items()}, skip)
+        self.forward(
+            {layer: np.isin(names, bad).nonzero()[0] for layer, bad in (faults or {}).items()}, skip
+        )
         self.tracer.end()
 
     def forward(self, bad_rows, skip=()):
@@ -96,7 +104,11 @@ class LateModel:
             given, output = values[layer], values[layer + 1]
             launch(lambda given=given, output=output: output.copy_(given))
             if layer in bad_rows:
-                launch(lambda row=output[bad_rows[layer]]: row.fill_(torch.nan))
+                launch(
+                    functools.partial(
+                        output.index_fill_, 0, torch.tensor(bad_rows[layer]), torch.nan
+                    )
+                )
             if layer not in skip:
                 site.probe({"output": output, "input": given})
 

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from dataclasses import make_dataclass
 
 import pytest
 import torch
@@ -102,6 +103,40 @@ def test_a_bad_weight_is_named(tmp_path):
     [incident] = trace(tmp_path, model, torch.randn(2, 4))
     assert verdicts([incident]) == [("1", "bad_weight")]
     assert "bias has 1 NaN" in evidence(incident)
+
+
+def test_a_minus_inf_that_reaches_a_linear_is_its_bad_input(tmp_path):
+    model = nn.Sequential(Apply(torch.log), nn.Linear(4, 4))
+    assert verdicts(trace(tmp_path, model, torch.zeros(2, 4))) == [("1", "bad_input")]
+
+
+def test_a_second_argument_and_a_norms_statistics_are_examined(tmp_path):
+    model = Apply(lambda x: model.norm(model.mix(x, x / x)))
+    model.mix, model.norm = nn.Bilinear(4, 4, 4), nn.BatchNorm1d(4).eval()
+    model.norm.running_var[1] = math.nan
+    found = verdicts(trace(tmp_path, model, torch.zeros(2, 4), torch.ones(2, 4)))
+    assert found == [("mix", "bad_input"), ("norm", "bad_weight")]
+
+
+@pytest.mark.parametrize("pack", [lambda *both: both, make_dataclass("Result", ["a", "b"])])
+def test_a_nan_in_a_second_result(tmp_path, pack):
+    model = Apply(lambda x: pack(x + 1, x / x))
+    assert verdicts(trace(tmp_path, model, torch.zeros(2, 4))) == [("Apply", "computed")]
+
+
+def test_steps_go_on_after_ctrl_c(tmp_path):
+    def interrupted(x):
+        if len(x) == 1:
+            raise KeyboardInterrupt
+        return x.sqrt()
+
+    model = nn.Sequential(Apply(interrupted))
+    with nanprobe.attach(model, tmp_path):
+        with pytest.raises(KeyboardInterrupt):
+            model(torch.ones(1, 4))
+        model(torch.ones(2, 4))
+        model(-torch.ones(2, 4))
+    assert [each["step"] for each in cli_json("list", tmp_path)] == [3]
 
 
 def test_an_op_in_place_is_not_cleared_or_blamed(tmp_path):

@@ -95,11 +95,12 @@ def test_a_decode_step_has_its_kv_length_and_its_request(tmp_path):
     assert (affected(incident), incident["cause"]) == (["1"], "computed")
 
 
-def test_weights_scaled_until_fp16_overflows(tmp_path):
+@pytest.mark.parametrize("factors", [(400, 400, 400), (2000, 2000, 1)], ids=["gemm", "product"])
+def test_weights_scaled_until_fp16_overflows(tmp_path, factors):
     model = build(dtype=torch.float16)
     mlp = model.model.layers[1].mlp
-    for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj):
-        linear.weight.data *= 400
+    for linear, factor in zip((mlp.gate_proj, mlp.up_proj, mlp.down_proj), factors, strict=True):
+        linear.weight.data *= factor
     incident = generate(model, tmp_path)[1][0]
     assert (incident["origin"]["layer"], incident["cause"]) == (1, "overflow")
 

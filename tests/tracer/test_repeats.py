@@ -25,11 +25,13 @@ def test_repeats_are_counted_under_the_first_and_hide_no_other_fault(late, caplo
     assert (affected(first), first["repeats"]["count"]) == (["r0"], 39)
     assert [each["requests"][0]["id"] for each in first["repeats"]["recent"]][-2:] == ["r38", "r39"]
     assert (blame(other), other["snapshot"]["state"]) == (("module", 2, "computed"), "complete")
+    assert 0 < first["repeats"]["unexamined"] < 39
     assert len(caplog.records) == 4  # two incidents, and repeats 1 and 10
 
 
 def test_another_cause_at_the_same_site_is_another_incident(late):
     fail(late, "a")
+    fail(late, "a again")
     late.weight[3, 3] = torch.inf
     assert [each["cause"] for each in fail(late, "b")] == ["computed", "bad_weight"]
 
@@ -99,20 +101,31 @@ def test_snapshots_come_in_a_burst_and_then_at_the_interval():
     assert times == [0, 1, 2, 3, 4, 5, 6, 7, 11, 21, 31, 41]
 
 
-def test_a_mute_lapses_ever_later():
+def test_a_noisy_site_is_muted_for_ever_longer_until_it_falls_quiet():
     arming = Arming(interval=0)
-    arming.drained(1, repeating_site=4)
-    assert [list(arming.mute_changes(now)) for now in (0, 0.9, 1)] == [
-        [(4, True)],
-        [],
-        [(4, False)],
-    ]
-    arming.drained(2, repeating_site=4)
-    assert [list(arming.mute_changes(now)) for now in (5, 6.9, 7)] == [
-        [(4, True)],
-        [],
-        [(4, False)],
-    ]
+
+    def muted_seconds(now):
+        arming.drained(1, repeating_site=4)
+        if not list(arming.mute_changes(now)):
+            return 0
+        return next(wait for wait in range(99) if list(arming.mute_changes(now + wait)))
+
+    assert [muted_seconds(70 * n) for n in range(11)] == [0, 0, 0, 1, 2, 4, 8, 16, 32, 60, 60]
+    assert muted_seconds(1000) == 0
+
+
+def test_many_scattered_poisoned_requests_leave_the_arena_to_a_new_fault(late):
+    names = [f"r{number}" for number in range(24)]
+    late.sites[0].expects_poison = True
+    late.step(names, {0: names[::2]})
+    late.incidents()
+    late.step(names, {0: names[::2], 2: "r5"})
+    _, new = late.incidents()
+    assert (affected(new), new["cause"], new["snapshot"]["state"]) == (
+        ["r5"],
+        "computed",
+        "complete",
+    )
 
 
 def test_the_self_test_fails_when_the_compiler_drops_the_probe(monkeypatch):

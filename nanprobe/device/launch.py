@@ -74,7 +74,7 @@ def _describe(
         | DTYPES.index(dtype) << layout.DTYPE_SHIFT
         | len(shape) << layout.DIMS_SHIFT
     )
-    if dtype.itemsize <= 4 and _has_packed_rows(shape, strides, dtype.itemsize):
+    if has_packed_rows(shape, strides, dtype.itemsize):
         meta |= layout.PACKED
     limit = 0
     if form := FLOATS.get(dtype):
@@ -87,10 +87,10 @@ def _describe(
     return meta, limit, (*shape, *[1] * missing, *strides, *[0] * missing)
 
 
-def _has_packed_rows(shape: tuple[int, ...], strides: tuple[int, ...], width: int) -> bool:
+def has_packed_rows(shape: tuple[int, ...], strides: tuple[int, ...], width: int) -> bool:
     columns = 1
     for size, stride in zip(shape[:0:-1], strides[:0:-1], strict=True):
         if size != 1 and stride != columns:
             return False
         columns *= size
-    return strides[0] == columns or columns * width >= _MIN_PACKED_ROW_BYTES
+    return width <= 4 and (strides[0] == columns or columns * width >= _MIN_PACKED_ROW_BYTES)

@@ -46,14 +46,16 @@ def compile_variants(kernel, calls, target):
     """Triton's own binder says which variant each call would select."""
     backend = make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    variants = {repr((bound := bind(*arguments))[1]): bound for arguments in calls}
+    given = kernels.NVIDIA_OPTIONS if target.backend == "cuda" and kernel is probe_kernel else {}
+    variants = {repr((bound := bind(*arguments, **given))[1]): bound for arguments in calls}
     for bound in variants.values():
-        options, signature, constants, attributes = kernel._pack_args(backend, {}, *bound)
+        options, signature, constants, attributes = kernel._pack_args(backend, given, *bound)
         source = ASTSource(kernel, signature, constants, attributes)
         code = triton.compile(source, target=target, options=vars(options)).asm
         assembly = code.get("ptx") or code["amdgcn"]
         yield {
             "binary_bytes": len(code.get("cubin") or code["hsaco"]),
+            "is_capped": ".maxnreg 128" in assembly,
             "has_16_byte_loads": "ld.global.v4.b32" in assembly or "load_dwordx4" in assembly,
         }
 

@@ -28,3 +28,4 @@ def test_each_kernel_has_one_variant_and_it_compiles(compiled, target):
     [begin], [probe] = compiled[target]["begin"], compiled[target]["probe"]
     assert begin["binary_bytes"] > 0
     assert probe["has_16_byte_loads"]
+    assert probe["is_capped"] == target.startswith("sm_")

@@ -15,12 +15,15 @@ from nanprobe.device.kernels.words import (
     View,
     columns_of,
     field,
+    has,
     integer,
     scanned_view,
     untag,
 )
 
-SHARE = tl.constexpr(4096)  # each program scans a multiple of this many elements
+# Each program scans a multiple of this many elements. Gathering is slow, so it is spread wider.
+PACKED_SHARE = tl.constexpr(4096)
+GATHERED_SHARE = tl.constexpr(256)
 _CLEARED = tl.constexpr(1024)
 
 
@@ -62,7 +65,8 @@ def probe_kernel(
         rule = field(view, layout.RULE_SHIFT)
         rows = view[layout.SIZES]
         total = tl.where(rule == layout.HAZARD, rows, tl.minimum(live, rows)) * columns_of(view)
-        share = tl.cdiv(tl.cdiv(total, SHARE), programs) * SHARE
+        unit = tl.where(has(view, layout.PACKED), PACKED_SHARE, GATHERED_SHARE)
+        share = tl.cdiv(total, unit * programs) * unit
         start = program * share
         stop = tl.minimum(start + share, total)
         if start < stop:

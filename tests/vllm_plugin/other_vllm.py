@@ -4,7 +4,7 @@ from types import FunctionType
 
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-OLD, NEW = "_apply_quant_method", "_run_the_experts"
+OLD, NEW = "_maybe_dispatch", "_send_to_the_experts"
 
 setattr(MoERunner, NEW, vars(MoERunner)[OLD])
 delattr(MoERunner, OLD)

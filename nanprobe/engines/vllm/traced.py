@@ -66,6 +66,10 @@ class ForwardWatcher:
         if self.site is not None:
             output = result[0] if isinstance(result, tuple) else result
             given = args[0] if args else None
+            # An add-and-norm may overwrite its inputs, and vLLM refuses a graph that reads them
+            # afterwards. Their sum, which it returns, stands in for them.
+            if isinstance(result, tuple) and len(result) > 1 and _is_activation(result[1]):
+                given = result[1]
             if _is_activation(output):
                 self.site.probe(
                     {"output": output, "input": given if _is_activation(given) else None}

@@ -9,7 +9,6 @@ from tests.vllm_plugin.harness import CHUNKED, LONG, MEDIUM, SHORT, snapshot_of
 from tests.vllm_plugin.sync_guard import SyncGuard
 
 DECODE_GRAPH = {"piecewise": "piecewise", "full": "full", "breakable": "full"}
-COMPARED = ("eager", "compiled", "full")  # the other two would cost two more starts
 
 
 @pytest.fixture(scope="module", params=MODES)
@@ -19,8 +18,7 @@ def mode(request):
 
 @pytest.fixture(scope="module")
 def traced(engines, mode):
-    if mode in COMPARED:
-        engines.served(mode, "0")  # so this engine finds a plain run's compile cache
+    engines.served(mode, "0")  # so this engine finds a plain run's compile cache
     # Every row of every step is bad until the engine has started.
     faults = [Fault(leaf, rows="all") for leaf in ("prefill", "decode", "moe")]
     with engines.start(mode, "1", faults=faults, fake_requests=True) as traced:
@@ -36,8 +34,6 @@ def test_start_up_spends_no_incident_and_says_that_tracing_is_on(traced):
 
 
 def test_tokens_and_logprobs_are_those_of_an_untraced_engine(traced, engines, mode):
-    if mode not in COMPARED:
-        pytest.skip("no untraced engine is started in this mode")
     assert engines.served(mode, "1") == engines.served(mode, "0")
 
 

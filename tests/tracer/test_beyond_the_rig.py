@@ -1,4 +1,4 @@
-"""Sizes that the rig cannot serve, through the plugin's own operand tables and a real tracer."""
+"""Operands that the rig cannot serve, through the plugin's own operand tables and a real tracer."""
 
 import numpy as np
 import pytest
@@ -129,3 +129,17 @@ def test_a_bad_scale_in_a_mixed_format_row(tmp_path, cache_dtype, cause):
     cache[1, 3, 512:528].view(torch.float32)[2] = torch.nan
     [incident] = decode(tmp_path, cache, [1], PAGE, cache_dtype=cache_dtype)
     assert incident["cause"] == cause
+
+
+@pytest.mark.parametrize("empty", [torch.inf, -torch.inf])
+def test_either_sign_of_lse_may_mark_a_side_with_no_keys(tmp_path, empty):
+    site = Site("layers.0.merge", "attention.merge", "Big", "merge", mla_operands.MERGE)
+    values = torch.ones(2, 8, 128)
+    tensors = {"output": values.clone(), "prefix_output": values * 0, "suffix_output": values}
+    tensors |= {"prefix_lse": torch.full((2, 8), empty), "suffix_lse": torch.zeros(2, 8)}
+    assert trace(tmp_path, site, tensors, 2) == []
+
+    tensors["output"][1] = torch.nan  # a merge that trips over it
+    [incident] = trace(tmp_path, site, tensors, 2)
+    assert incident["cause"] == "computed"
+    assert "The prefix has no keys for row 1" in evidence(incident)

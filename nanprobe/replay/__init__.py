@@ -46,7 +46,8 @@ def _conclude(record: Record, comparison: Comparison) -> str:
         return f"The reference cannot run, because {comparison.reason}."
     if record.cause in ("bad_input", "bad_weight", "cache"):
         too = "is non-finite too" if comparison.verdict == "non_finite" else "is finite"
-        return f"The reference {too}. The operands were already bad, so look upstream of this site."
+        where = "at the weights" if record.cause == "bad_weight" else "upstream of this site"
+        return f"The reference {too}. The operands were already bad, so look {where}."
     if comparison.verdict == "non_finite":
         return (
             f"The reference is non-finite too, from {comparison.first_bad_stage} on, so these "

@@ -33,7 +33,7 @@ class Worker:
 
     def moe(self, rows=4):
         output = torch.empty(rows, 8)
-        self.run("moe", moe.sum_choices, torch.ones(rows, 2, 8), output)
+        self.run("moe", moe.sum_choices, torch.ones(rows, 2, 8), output, None, None)
         return output
 
 
@@ -46,7 +46,7 @@ def bad_rows(tensor):
     return (~tensor.isfinite()).flatten(1).any(dim=1).nonzero().flatten().tolist()
 
 
-def moe_sum(input, output, expert_map=None):
+def moe_sum(input, output, topk_ids=None, expert_map=None, bias=None):
     """Plays the real kernel, of which only the signature is used."""
 
 
@@ -138,8 +138,8 @@ def test_a_leaf_refuses_what_the_real_kernel_or_the_stand_in_cannot_do(worker):
     x = torch.ones(1, 1, 1)
     with pytest.raises(TypeError, match="scale"):
         kernel(x, x, scale=2)
-    with pytest.raises(NotImplementedError, match="expert_map"):
-        kernel(x, x, expert_map=x)
+    with pytest.raises(NotImplementedError, match="bias"):
+        kernel(x, x, bias=x)
     with pytest.raises(TypeError, match="result"):
         worker.binder.function(moe_sum, "moe", moe.silu_and_mul)
 

@@ -87,7 +87,7 @@ def test_a_prefill_fault_blames_its_request_alone(traced):
 
 def test_a_moe_fault(traced, mode):
     fault = Fault("moe", layer=2, min_kv_len=22, times=1, row=0)
-    _, [incident] = traced.run([LONG, SHORT], fault, Fault("decode", rows="padding"))
+    _, [incident] = traced.run([LONG, SHORT], fault, Fault("moe", layer=1, rows="padding"))
     assert blame(incident) == ("moe", 2, "computed")
     assert "TrtLlmNvFp4ExpertsMonolithic" in incident["origin"]["backend"]
     assert [each["affected"] for each in incident["batch"]["requests"]] == [True, False]

@@ -8,7 +8,7 @@ from nanprobe.reference import prefill
 
 
 def bad_inputs(snapshot: Snapshot) -> list[str]:
-    names = [name for name in snapshot.with_role("input") if not _overwritten(snapshot, name)]
+    names = [name for name in snapshot.with_role("input") if not snapshot.is_overwritten(name)]
     return [f"The operand {sentence}" for sentence in scan(snapshot, names)]
 
 
@@ -17,15 +17,11 @@ def missing(snapshot: Snapshot) -> list[str]:
     inputs = snapshot.with_role("input")
     if not inputs:
         return ["No input of this site was kept, so the fault may have arisen before it."]
-    if lost := [name for name in inputs if _overwritten(snapshot, name)]:
+    if lost := [name for name in inputs if snapshot.is_overwritten(name)]:
         return [f"The op ran in place and overwrote {lost[0]}, which may have been bad already."]
     if absent := ", ".join(snapshot.omitted):
         return [f"The saved operands are finite, but these could not be examined: {absent}."]
     return []
-
-
-def _overwritten(snapshot: Snapshot, name: str) -> bool:
-    return any(map(snapshot.tensors[name].aliases, snapshot.with_role("output").values()))
 
 
 def scan(snapshot: Snapshot, names: list[str]) -> list[str]:
@@ -35,7 +31,7 @@ def scan(snapshot: Snapshot, names: list[str]) -> list[str]:
 
 def _rows_read(snapshot: Snapshot, name: str) -> torch.Tensor:
     saved, bad = snapshot.tensors[name], torch.tensor(snapshot.bad_rows, dtype=torch.int64)
-    everything = torch.arange(len(saved.tensor)) + saved.first_row
+    everything = saved.row_numbers()
     if saved.axis == "keys" and {"cu_seqlens_q", "cu_seqlens_k"} <= snapshot.tensors.keys():
         read = torch.zeros(len(everything), dtype=torch.bool)
         for _, _, keys in prefill.requests(snapshot, bad):

@@ -48,7 +48,7 @@ def count(snapshot: Snapshot) -> list[str]:
     dirty: set[int] = set()
     for saved in snapshot.tensors.values():
         if saved.axis == "rows" and saved.role in ("input", "output"):
-            rows = torch.arange(len(saved.tensor)) + saved.first_row
+            rows = saved.row_numbers()
             for numbers, values in pieces(saved, rows[rows >= snapshot.live_rows]):
                 bad = non_finite(values, allow_mask=saved.masked).reshape(len(values), -1)
                 dirty.update(numbers[bad.any(1)].tolist())
@@ -60,9 +60,9 @@ def count(snapshot: Snapshot) -> list[str]:
 def _bad_inputs(snapshot: Snapshot, *, padding: bool) -> list[str]:
     found = []
     for name, saved in snapshot.with_role("input").items():
-        if any(map(saved.aliases, snapshot.with_role("output").values())):
+        if snapshot.is_overwritten(name):
             continue
-        rows = torch.arange(len(saved.tensor)) + saved.first_row
+        rows = saved.row_numbers()
         found.append(describe(snapshot, name, rows[(rows >= snapshot.live_rows) == padding]))
     return [sentence for sentence in found if sentence]
 

@@ -28,6 +28,10 @@ class Saved:
     source: Source | None = None
     masked: bool = False  # -inf is a mask here, not a fault
 
+    def row_numbers(self) -> torch.Tensor:
+        """The source's number for each row that was kept."""
+        return torch.arange(len(self.tensor)) + self.first_row
+
     def held(self, rows: torch.Tensor) -> torch.Tensor:
         """Those of the source's `rows` that were kept."""
         return rows[(rows >= self.first_row) & (rows < self.first_row + len(self.tensor))]
@@ -50,6 +54,10 @@ class Snapshot:
 
     def with_role(self, role: str) -> dict[str, Saved]:
         return {name: saved for name, saved in self.tensors.items() if saved.role == role}
+
+    def is_overwritten(self, name: str) -> bool:
+        """Whether the op wrote its output over this operand, which then proves nothing."""
+        return any(map(self.tensors[name].aliases, self.with_role("output").values()))
 
     def held_bad_rows(self) -> torch.Tensor:
         """The bad rows whose output was kept."""

@@ -38,7 +38,7 @@ def _compare(snapshot: Snapshot, progress: Callable[[int, int], None]) -> Compar
     reference.require(snapshot.operation)
     output = operand(snapshot, "output")
     bad = snapshot.held_bad_rows().unique()
-    live = torch.arange(len(output.tensor)) + output.first_row
+    live = output.row_numbers()
     live = live[live < snapshot.live_rows]
     if not len(bad) or output.tensor.dtype not in FLOATS:
         raise reference.UnavailableError("the snapshot holds no bad row of a float output")

@@ -16,7 +16,7 @@ from nanprobe.errors import log_failure
 from nanprobe.incident.record import FORMAT_VERSION, Origin, Record, SnapshotStatus, Unwatched
 from nanprobe.tracer.evidence import Evidence
 from nanprobe.tracer.site import Site, layer_index
-from nanprobe.tracer.step import Hazard, Hit, Step, timestamp
+from nanprobe.tracer.step import Hazard, Hit, Step, in_launch_order, timestamp
 
 _NO_ARENA = "The arena was holding another fault, or this site's snapshots were being rationed."
 
@@ -109,6 +109,6 @@ class Drafts:
         values = decode_peaks(words).tolist()
         return [
             Peak(site.name, site.kind, layer_index(site.name), value, peak_limit(words[site.index]))
-            for site in sorted(self._sites, key=lambda site: orders[site.index])
-            if 0 < orders[site.index] < hit.order and 0 <= (value := values[site.index]) < math.inf
+            for site in in_launch_order(self._sites, orders)
+            if orders[site.index] < hit.order and 0 <= (value := values[site.index]) < math.inf
         ]

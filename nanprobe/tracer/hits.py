@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from nanprobe.device import layout
 from nanprobe.device.ledger import read_hits
 from nanprobe.tracer.site import Site
-from nanprobe.tracer.step import Hazard, Hit, Step, StepBatch
+from nanprobe.tracer.step import Hazard, Hit, Step, StepBatch, in_launch_order
 
 _REMEMBERED_STEPS = 256  # a poisoned request that is absent for this long has finished
 
@@ -50,10 +50,7 @@ class HitFinder:
         orders, flags = words[:, layout.SITE_ORDER], words[:, layout.SITE_HAZARD]
         if not self._bad_null_blocks and not flags.any():
             return None
-        ran = sorted(
-            (site for site in self._sites if orders[site.index]),
-            key=lambda site: orders[site.index],
-        )
+        ran = in_launch_order(self._sites, orders)
         bad = {site.writer: site for site in ran if site.writer and flags[site.index]}
         turned = [writer for writer in bad if writer not in self._bad_null_blocks]
         self._bad_null_blocks -= {site.writer for site in ran}
@@ -62,6 +59,7 @@ class HitFinder:
 
     def _hits(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> Iterator[Hit]:
         orders = words[:, layout.SITE_ORDER]
+        ran = in_launch_order(self._sites, orders)
         bad_so_far: set[int] = set()
         earlier = None
         for found in read_hits(page):
@@ -75,8 +73,8 @@ class HitFinder:
             news = fresh
             if site.expects_poison or found.flags & layout.BAD_INPUT:
                 news = [at for at in fresh if step.batch.request_ids[at] not in self._poisoned]
-            before = np.flatnonzero(orders == orders[orders < order].max(initial=0))
-            clean = self._sites[before[0]].name if order > 1 else None
+            before = [each for each in ran if orders[each.index] < order]
+            clean = before[-1].name if before else None
             yield Hit(step, site, found, order, news or fresh, clean, earlier, not news, words)
             if news:
                 earlier = earlier or site.name

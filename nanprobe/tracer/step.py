@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanprobe.device import layout
-from nanprobe.device.ledger import LedgerHit
+from nanprobe.device.ledger import UNLIMITED, LedgerHit
 from nanprobe.incident.record import Batch, Request
 from nanprobe.tracer.site import Site
 
@@ -50,7 +50,7 @@ class StepBatch:
 
     def live_rows(self) -> list[int]:
         if self.row_starts is None:
-            return [1 << 60] * layout.SPACES
+            return [UNLIMITED] * layout.SPACES
         return [int(starts[-1]) for starts in self.row_starts]
 
     def requests_of(self, hit: LedgerHit, capacity: int) -> list[int]:
@@ -120,3 +120,10 @@ class Hazard:
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+
+
+def in_launch_order(sites: Sequence[Site], orders: NDArray[np.int64]) -> list[Site]:
+    """The sites that ran in a step."""
+    return sorted(
+        (site for site in sites if orders[site.index]), key=lambda site: orders[site.index]
+    )

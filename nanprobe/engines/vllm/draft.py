@@ -10,17 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from nanprobe.device import layout
-from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.engines.vllm.logits import LOGITS_OPERANDS
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.tracer.site import Site
 
-_OPERANDS = OperandTable(
-    [
-        Operand("output", "output", rule=layout.CANDIDATES),
-        Operand("input", "input", rule=layout.FINITE),
-    ]
-)
 _ONE_ROW_A_REQUEST = {"AutoRegressiveSpeculator", "MultiModuleMTPSpeculator"}
 
 
@@ -34,7 +28,9 @@ def watch(plan: Plan) -> None:
         plan.skip("the draft model", f"{type(speculator).__name__} drafts several rows at once")
         return
     # No group: vLLM may skip drafting in any step.
-    site = Site("draft.logits", "logits", type(model).__name__, "logits", _OPERANDS, layout.DRAFT)
+    site = Site(
+        "draft.logits", "logits", type(model).__name__, "logits", LOGITS_OPERANDS, layout.DRAFT
+    )
     site.model, site.expects_poison = "draft", True
     plan.add(site)
 

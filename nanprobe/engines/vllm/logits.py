@@ -21,7 +21,7 @@ _HEAD_ROWS = 64
 _HIDDEN = OperandTable(
     Operand(name, "input", rule=layout.FINITE) for name in ("hidden_states", "residual")
 )
-_LOGITS = OperandTable(
+LOGITS_OPERANDS = OperandTable(
     [
         Operand("output", "output", rule=layout.CANDIDATES),
         Operand("input", "input", rule=layout.FINITE),
@@ -63,7 +63,9 @@ def _watch_logits(plan: Plan) -> None:
     runner = plan.runner
     heads = [module for path, module in plan.modules() if path.endswith("lm_head")]
     backend = type(getattr(heads[0], "quant_method", heads[0]) if heads else plan.model).__name__
-    site = Site("logits", "logits", backend, "logits", _LOGITS, layout.LOGITS, group="logits")
+    site = Site(
+        "logits", "logits", backend, "logits", LOGITS_OPERANDS, layout.LOGITS, group="logits"
+    )
     site.expects_poison = True
     if heads and hasattr(heads[0], "shard_indices"):
         site.weights = functools.partial(_head_rows, heads[0])

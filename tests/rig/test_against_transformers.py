@@ -1,10 +1,9 @@
 """In fp16, since bf16 is coarse enough to change which experts a token goes to."""
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from rig import Engine, Fault, checkpoint
+from tests.rig.transformers_check import assert_logprobs_match
 
 pytestmark = pytest.mark.engine
 
@@ -35,12 +34,7 @@ def test_logprobs_match_with_chunked_prefill(engine, model):
     replies = engine.generate([LONG, SHORT], max_tokens=6, logprobs=0, temperature=0.7, seed=1)
     (after,) = engine.stats()
 
-    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    for prompt, reply in zip([LONG, SHORT], replies, strict=True):
-        with torch.no_grad():
-            logits = reference(torch.tensor([prompt + reply.token_ids])).logits[0]
-        expected = logits[len(prompt) - 1 : -1].log_softmax(-1)[range(6), reply.token_ids]
-        assert reply.logprobs == pytest.approx(expected.tolist(), abs=0.02)
+    assert_logprobs_match(model, [LONG, SHORT], replies, tokens=6)
     ran = after["calls"] - before["calls"]
     assert set(ran) >= {"prefill", "cache_gather", "merge", "decode", "cache_write", "moe"}
 

@@ -1,10 +1,9 @@
 """One engine with a draft model, prefix caching and the alternative MLA backends."""
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from rig import MTP, Engine, Fault, add_draft, checkpoint
+from tests.rig.transformers_check import assert_logprobs_match
 
 pytestmark = pytest.mark.engine
 
@@ -63,12 +62,7 @@ def test_logprobs_match_transformers_with_a_cached_prefix(engine, model):
     replies = engine.generate([LONG, SHORT], logprobs=0)
     assert (engine.stats()[0]["calls"] - before["calls"])["merge"] > 0
 
-    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    for prompt, reply in zip([LONG, SHORT], replies, strict=True):
-        with torch.no_grad():
-            logits = reference(torch.tensor([prompt + reply.token_ids])).logits[0]
-        expected = logits[len(prompt) - 1 : -1].log_softmax(-1)[range(4), reply.token_ids]
-        assert reply.logprobs == pytest.approx(expected.tolist(), abs=0.02)
+    assert_logprobs_match(model, [LONG, SHORT], replies, tokens=4)
 
 
 def test_the_target_verifies_three_rows_in_the_chosen_kernels(engine, backends):

@@ -7,7 +7,6 @@ import torch
 from nanprobe.device import layout
 from nanprobe.device.link import Link
 from nanprobe.engines.vllm import mla_operands
-from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.numerics.formats import non_finite
 from nanprobe.settings import Settings
 from nanprobe.tracer.drafts import Identity
@@ -16,6 +15,7 @@ from nanprobe.tracer.step import StepBatch
 from nanprobe.tracer.tracer import Tracer
 from tests.device.harness import same_bits, with_nan
 from tests.helpers import cli_json, evidence
+from tests.vllm_plugin.harness import snapshot_of
 
 PAGE = 64
 
@@ -45,10 +45,6 @@ def decode(folder, cache, blocks, length, output=None, cache_dtype="auto"):
         "query_start_loc": torch.tensor([0, 1]),
     }
     return trace(folder, site, tensors, length)
-
-
-def snapshot_of(incident):
-    return read_snapshot(f"{incident['path']}/snapshot.safetensors")
 
 
 @pytest.mark.slow

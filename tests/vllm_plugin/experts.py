@@ -22,10 +22,6 @@ def spoil(index):
     return lambda weight: weight[index].fill_(math.nan)
 
 
-def evidence(incident):
-    return " ".join(incident["evidence"])
-
-
 def warnings(traced, since=0):
     return [line for line in traced.engine.log[since:].splitlines() if "bad weights" in line]
 

@@ -3,8 +3,8 @@
 import pytest
 
 from rig import checkpoint
-from tests.helpers import affected, blame
-from tests.vllm_plugin.experts import SINGLES, Checkpoint, evidence, parameter, warnings
+from tests.helpers import affected, blame, evidence
+from tests.vllm_plugin.experts import SINGLES, Checkpoint, parameter, warnings
 from tests.vllm_plugin.harness import snapshot_of, timeline_of, traced_engine
 
 ZERO = "w2_weight_global_scale is zero for expert 2"

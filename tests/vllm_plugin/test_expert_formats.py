@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from rig import Fault
-from tests.helpers import affected, blame
+from tests.helpers import affected, blame, evidence
 from tests.vllm_plugin.experts import (
     SINGLES,
     Checkpoint,
-    evidence,
     kept_experts,
     look_at,
     parameter,

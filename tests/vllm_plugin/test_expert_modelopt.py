@@ -3,8 +3,8 @@
 import pytest
 
 from rig import checkpoint
-from tests.helpers import blame
-from tests.vllm_plugin.experts import Checkpoint, evidence, kept_experts, look_at, spoil, warnings
+from tests.helpers import blame, evidence
+from tests.vllm_plugin.experts import Checkpoint, kept_experts, look_at, spoil, warnings
 from tests.vllm_plugin.harness import SHORT, snapshot_of, traced_engine
 
 DOWN = "model.layers.0.mlp.down_proj"

@@ -3,8 +3,8 @@
 import pytest
 
 from rig import Fault
-from tests.helpers import blame
-from tests.vllm_plugin.experts import SINGLES, evidence, kept_experts, parameter, spoil, warnings
+from tests.helpers import blame, evidence
+from tests.vllm_plugin.experts import SINGLES, kept_experts, parameter, spoil, warnings
 from tests.vllm_plugin.harness import SHORT, snapshot_of, traced_engine
 
 

@@ -1,16 +1,14 @@
 """The `nanprobe` command. Commands import torch only once they need it."""
 
+import importlib
 import io
+import pkgutil
 import sys
 from typing import Any
 
 import click
 
 import nanprobe
-from nanprobe.cli.doctor import doctor
-from nanprobe.cli.listing import list_command
-from nanprobe.cli.replay import replay
-from nanprobe.cli.show import show
 from nanprobe.errors import NanprobeError
 from nanprobe.reports.text import printable
 
@@ -26,9 +24,16 @@ class _Commands(click.Group):
             ctx.exit(2)
 
 
+def _commands() -> list[click.Command]:
+    """One file a command."""
+    names = (f"{__name__}.{each.name}" for each in pkgutil.iter_modules(__path__))
+    found = (vars(importlib.import_module(name)).values() for name in names)
+    return [each for values in found for each in values if isinstance(each, click.Command)]
+
+
 @click.group(
     cls=_Commands,
-    commands=[list_command, show, replay, doctor],
+    commands=_commands(),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(nanprobe.__version__, prog_name="nanprobe")

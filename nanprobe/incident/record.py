@@ -7,6 +7,7 @@ from typing import Any
 
 from nanprobe.errors import IncidentError
 from nanprobe.incident.decoding import damaged, decode, parse_json
+from nanprobe.incident.exposure import Exposure
 
 FORMAT_VERSION = 1
 
@@ -95,6 +96,8 @@ class Record:
     links: list[Link] = field(default_factory=list)
     unwatched: list[Unwatched] = field(default_factory=list)
     environment: dict[str, Any] = field(default_factory=dict)
+    worker: str = ""  # new at every start
+    exposure: Exposure = field(default_factory=dict)  # that worker's, up to this step
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1, allow_nan=False) + "\n"

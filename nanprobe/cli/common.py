@@ -2,18 +2,20 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 
 import click
 
 from nanprobe import settings
-from nanprobe.errors import IncidentError
+from nanprobe.errors import IncidentError, NanprobeError
 from nanprobe.incident.store import find_incidents
 from nanprobe.reports.text import printable
 from nanprobe.triage.ranks import Event, merge_ranks
 
 path_argument = click.argument("path", required=False, type=click.Path(path_type=Path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+force_option = click.option("--force", is_flag=True, help="Overwrite the output file.")
 NOTHING_SEEN = "no non-finite value was recorded at the watched sites"
 
 
@@ -24,6 +26,16 @@ def note(text: str) -> None:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def refuse_overwrite(output: Path, force: bool) -> None:
+    """Call before the work, so that none is lost to a wrong path."""
+    if os.path.isdir(output):  # noqa: PTH112 - Path's raises without permission
+        raise NanprobeError(f"{output} is a folder. Give the path of a file.")
+    if os.path.lexists(output) and not force:
+        raise NanprobeError(f"{output} exists. Choose another name, or pass --force to replace it.")
+    if not os.access(output.parent, os.W_OK):
+        raise NanprobeError(f"{output.parent} is not a writable folder. Choose another path.")
 
 
 def load_events(path: Path | None) -> tuple[Path, list[Event]]:

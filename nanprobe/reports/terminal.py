@@ -1,16 +1,12 @@
-"""Terminal output. Every string goes in as `Text`, so none is read as markup."""
+"""What `show` and `list` print."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from nanprobe.incident.record import Record
 from nanprobe.incident.summary import kv_lengths, summarize
-from nanprobe.reports.text import printable
+from nanprobe.reports import console
 from nanprobe.triage.ranks import Event
 
 if TYPE_CHECKING:
@@ -23,17 +19,17 @@ _UNWATCHED = 6
 
 def print_event(event: Event) -> None:
     record = event.origin.record
-    _line(summarize(record), "bold")
-    _facts(_event_facts(event))
-    _section("Evidence", record.evidence)
+    console.line(summarize(record), "bold")
+    console.facts(_event_facts(event))
+    console.section("Evidence", record.evidence)
     _requests(record)
-    _section("Keys in each context chunk", _chunks(record))
+    console.section("Keys in each context chunk", _chunks(record))
     gaps = [f"{each.site}: {each.reason}" for each in record.unwatched]
     more = [f"and {len(gaps) - _UNWATCHED} more"] if len(gaps) > _UNWATCHED else []
-    _section("Not watched", gaps[:_UNWATCHED] + more)
+    console.section("Not watched", gaps[:_UNWATCHED] + more)
     if event.origin.snapshot_path:
-        _line("")
-        _line(f"Next: nanprobe replay {shlex.quote(str(event.origin.snapshot_path))}")
+        console.line("")
+        console.line(f"Next: nanprobe replay {shlex.quote(str(event.origin.snapshot_path))}")
 
 
 def print_events(events: Sequence[Event]) -> None:
@@ -45,12 +41,14 @@ def print_events(events: Sequence[Event]) -> None:
         layer = "-" if site.layer is None else site.layer
         shape = kv_lengths(record), record.repeats.count
         rows.append((record.id, record.cause, layer, site.kind, site.backend, ranks, *shape))
-    _table(("incident", "cause", "layer", "kind", "backend", "rank", "KV length", "repeats"), rows)
+    console.table(
+        ("incident", "cause", "layer", "kind", "backend", "rank", "KV length", "repeats"), rows
+    )
 
 
 def print_replay(record: Record, result: "Replay") -> None:
     details = result.reference_details
-    _line(result.conclusion, "bold")
+    console.line(result.conclusion, "bold")
     facts = [("incident", record.id), ("recorded", summarize(record))]
     facts.append(("reference", result.reference))
     if details.verdict != "unavailable":
@@ -59,7 +57,7 @@ def print_replay(record: Record, result: "Replay") -> None:
         )
     if details.relative_error is not None:
         facts.append(("agreement", f"relative error {details.relative_error:.2g} on finite values"))
-    _facts([*facts, ("native", f"{result.native}: {result.native_reason}")])
+    console.facts([*facts, ("native", f"{result.native}: {result.native_reason}")])
 
 
 def _event_facts(event: Event) -> Iterator[tuple[str, object]]:
@@ -96,13 +94,13 @@ def _requests(record: Record) -> None:
     shown = record.batch.affected[:_AFFECTED_REQUESTS] + others[:_OTHER_REQUESTS]
     if not requests:
         return
-    _line("")
-    _table(
+    console.line("")
+    console.table(
         ("request", "phase", "query length", "KV length", "hit"),
         [(r.id, r.phase, r.query_len, r.kv_len, "yes" if r.affected else "no") for r in shown],
     )
     if hidden := len(requests) - len(shown):
-        _line(f"and {hidden} more; --json lists them all")
+        console.line(f"and {hidden} more; --json lists them all")
 
 
 def _chunks(record: Record) -> list[str]:
@@ -114,30 +112,3 @@ def _chunks(record: Record) -> list[str]:
         f"{request.id}: {', '.join(str(chunk.get(request.id, 0)) for chunk in chunks)}"
         for request in record.batch.affected[:_AFFECTED_REQUESTS]
     ]
-
-
-def _line(text: str, style: str = "") -> None:
-    # Never wrapped or cropped, so that paths and commands can be copied and searched for.
-    Console().print(Text(printable(text), style), soft_wrap=True)
-
-
-def _facts(facts: Iterable[tuple[str, object]]) -> None:
-    _line("")
-    for label, value in facts:
-        text = Text.assemble((f"{printable(label):<11} ", "dim"), printable(value))
-        Console().print(text, soft_wrap=True)
-
-
-def _section(title: str, lines: Sequence[str]) -> None:
-    if lines:
-        _line("")
-        _line(title, "bold")
-        for line in lines:
-            _line(f"- {line}")
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(*headings, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(width=10_000).print(table)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from nanprobe.device import layout
+from nanprobe.device.ledger import Buffers
 from nanprobe.device.link import Link
 from nanprobe.device.operands import OperandTable, field
 from nanprobe.incident.snapshot import Saved, Source
@@ -33,9 +34,28 @@ class Capture:
 
 def drain(arena: torch.Tensor, link: Link, table: OperandTable) -> Capture:
     """Copy the used part of the arena to the host. The arena must be taken, and so at rest."""
+    return _parse(*_read(arena, link), table)
+
+
+def drain_borrowed(
+    buffers: Buffers, link: Link, table: OperandTable, generation: int
+) -> Capture | None:
+    """Copy what a ticket left. None if a hit has taken the arena since, as it may at any time.
+
+    A hit raises TAKEN before it writes a byte, so that word is read last.
+    """
+    header, data = _read(buffers.arena, link)
+    taken = link.read(buffers.ledger[layout.TAKEN :][:1].view(torch.uint8)).view(torch.int64)
+    return _parse(header, data, table) if taken[0] < generation else None
+
+
+def _read(arena: torch.Tensor, link: Link) -> tuple[list[int], torch.Tensor]:
     space = arena.view(torch.uint8)
     header = link.read(space[: layout.HEADER_BYTES]).view(torch.int64).tolist()
-    data = link.read(space[: header[layout.OUT_USED]])
+    return header, link.read(space[: header[layout.OUT_USED]])
+
+
+def _parse(header: list[int], data: torch.Tensor, table: OperandTable) -> Capture:
     tensors: dict[str, Saved] = {}
     addresses: dict[str, int] = {}
     omissions = _narrowing(header)
@@ -92,10 +112,10 @@ def drain(arena: torch.Tensor, link: Link, table: OperandTable) -> Capture:
 def _narrowing(header: list[int]) -> list[str]:
     by_request = header[layout.OUT_REQUEST] >= 0
     kept = {
-        layout.ONE_REQUEST: "one bad request" if by_request else "the rows around one bad row",
-        layout.ONE_HEAD: "one bad head of one request" if by_request else "one bad row",
+        layout.ONE_REQUEST: "one request" if by_request else "the rows around one row",
+        layout.ONE_HEAD: "one head of one request" if by_request else "one row",
     }.get(header[layout.OUT_SCOPE])
-    return [f"The operands exceed the arena, so this keeps {kept}."] if kept else []
+    return [f"The operands were cut down to {kept}."] if kept else []
 
 
 def _source(words: list[int]) -> Source:

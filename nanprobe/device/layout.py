@@ -15,16 +15,20 @@ STEP = 0
 ARMED = 1  # the arena is free while this generation exceeds TAKEN
 TAKEN = 2
 MAPPED_SLOTS = 3  # KV slots that have memory behind them
-MUTED_AT = 4  # start of one flag for each site, at the ledger's end
-LIVE = 5
+FLAGS_AT = 4  # start of one word of flags for each site, at the ledger's end
+TICKET = 5  # while this exceeds SPENT, a wanted site copies its operands though they are healthy
+SPENT = 6
+LIVE = 7
 MARKS_AT = LIVE + SPACES
 MARKS_SIZE = MARKS_AT + SPACES
 
-# Part two, up to the muted flags: cleared before each step.
+# Part two, up to the sites' flags: cleared before each step.
 LAUNCHES = MARKS_SIZE + SPACES
 SNAPSHOT = LAUNCHES + 1  # the generation that this step's first hit took, or 0
 LAST_HIT = LAUNCHES + 2  # (hits so far) << 32 | (the latest one's site + 1)
-HITS = LAUNCHES + 3
+REDEEMED = LAUNCHES + 3  # the site that spent the ticket in this step + 1, or 0
+FINISHED = LAUNCHES + 4  # programs of a wanted site's launch that are done with their scan
+HITS = LAUNCHES + 5
 HIT_SITE, HIT_FLAGS, HIT_ROWS = range(3)
 HIT_WORDS = 3
 MAX_HITS = 15
@@ -33,6 +37,12 @@ SITE_ORDER = 0  # 1 for the step's first launch; 0 if the site did not run
 SITE_PEAK = 1  # dtype << 32 | (largest sign-masked bits + 1)
 SITE_HAZARD = 2  # 1 if an operand under the rule HAZARD was not finite
 SITE_WORDS = 3
+
+PAUSED = 1 << 59  # in place of every count of live rows: nothing at all is scanned
+
+# A site's flags. A muted site still records its hits, but leaves the arena to other faults.
+MUTED, WANTED, ONE_REQUEST_WANTED = 1, 2, 4
+ROW_PICKER = 40507  # a prime, by which the step's number picks the row that a ticket centres on
 
 # A hit's flags.
 BAD_OUTPUT, BAD_INPUT, EMPTY_ROW = 1, 2, 4

@@ -27,7 +27,7 @@ class Buffers:
             self._marks_at.append(len(words) * 8)
             words[layout.MARKS_AT + space], words[layout.MARKS_SIZE + space] = len(words), count
             words += [0] * -(-count // 8)
-        self._muted_at = words[layout.MUTED_AT] = len(words)
+        self._flags_at = words[layout.FLAGS_AT] = len(words)
         # An inference tensor could not be written outside inference mode.
         with torch.inference_mode(False):
             self.ledger = torch.tensor(words + [0] * sites, dtype=torch.int64, device=device)
@@ -35,10 +35,15 @@ class Buffers:
         self._rows = rows
 
     def begin(
-        self, step: int, generation: int, live: Sequence[int], mapped_slots: int = UNLIMITED
+        self,
+        step: int,
+        generation: int,
+        live: Sequence[int],
+        mapped_slots: int = UNLIMITED,
+        ticket: int = 0,
     ) -> None:
         """The numbers go by value: a reused pinned source would race with the steps in flight."""
-        ops.begin(self.ledger, [step, generation, mapped_slots, *live], self.kernels)
+        ops.begin(self.ledger, [step, generation, mapped_slots, ticket, *live], self.kernels)
 
     def mark(self, space: int, start: int, stop: int, mark: int) -> None:
         """Flag rows for this step, after `begin`."""
@@ -53,15 +58,16 @@ class Buffers:
         It goes by way of the step's own pinned page, of which `words` is a view. Nothing else
         touches that until the step's read-back, which is later on the same stream.
         """
-        marks = slice(self._marks_at[0] // 8, self._muted_at)
+        marks = slice(self._marks_at[0] // 8, self._flags_at)
         words[marks] = 0
         for at, flags in zip(self._marks_at, rows, strict=True):
             words.view(np.uint8)[at : at + len(flags)] = flags * layout.MARK_POISONED
         self.ledger[marks].copy_(page[marks], non_blocking=True)
 
-    def mute(self, site: int, muted: bool) -> None:
-        """A muted site still records its hits, but leaves the arena to other faults."""
-        self.ledger[self._muted_at + site :][:1].fill_(int(muted))
+    def set_flags(self, flags: Sequence[int], page: torch.Tensor, words: NDArray[np.int64]) -> None:
+        """Replace every site's flags in one copy, by way of the step's page as well."""
+        words[self._flags_at :] = flags
+        self.ledger[self._flags_at :].copy_(page[self._flags_at :], non_blocking=True)
 
 
 @dataclass(frozen=True)

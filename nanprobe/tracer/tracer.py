@@ -55,7 +55,7 @@ class Tracer:
         self._recorder = Recorder(settings.dir, sites, drafts)
         self._writer = Writer(self._recorder, link, self._buffers.arena, self._arming)
         self._readback = Readback(link, self._buffers.ledger, rows[layout.DRAFT], self._consume)
-        self._steps = 0
+        self._steps, self._flags = 0, [0] * len(sites)
         self._open: tuple[Step, Page] | None = None
 
     @property
@@ -75,8 +75,10 @@ class Tracer:
             return
         now = time.monotonic()
         generation = self._arming.generation(now)
-        for site, muted in self._arming.mute_changes(now):
-            self._buffers.mute(site, muted)
+        if changes := list(self._arming.mute_changes(now)):
+            for site, muted in changes:
+                self._flags[site] = layout.MUTED * muted
+            self._buffers.set_flags(list(self._flags), opened[1].tensor, opened[1].words)
         self._buffers.begin(self._steps, generation, batch.live_rows(), mapped_slots)
         if poisoned := self._finder.poisoned_rows(batch):
             self._buffers.mark_poisoned(poisoned, opened[1].tensor, opened[1].words)

@@ -29,7 +29,7 @@ LEDGER = torch.zeros(64, dtype=torch.int64)
 
 def begin_calls():
     for number in NUMBERS:
-        yield kernels.begin_arguments(LEDGER, [number] * (3 + layout.SPACES))
+        yield kernels.begin_arguments(LEDGER, [number] * (4 + layout.SPACES))
 
 
 def probe_calls():

@@ -39,8 +39,13 @@ class Bench:
         for index, site in enumerate(self.sites):
             site.bind(index, self.buffers)
 
-    def begin(self, live, step=1, generation=1, mapped_slots=UNLIMITED):
-        self.buffers.begin(step, generation, [live] * layout.SPACES, mapped_slots)
+    def begin(self, live, step=1, generation=1, mapped_slots=UNLIMITED, ticket=0):
+        self.buffers.begin(step, generation, [live] * layout.SPACES, mapped_slots, ticket)
+        return self
+
+    def flag(self, *flags):
+        page = self.buffers.ledger.cpu().clone()
+        self.buffers.set_flags(flags, page, page.numpy())
         return self
 
     def probe(self, site=0, row_base=0, values=(), **tensors):

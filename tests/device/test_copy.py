@@ -50,7 +50,7 @@ def test_with_less_room_the_bad_request_is_kept(new_bench):
     operands = prefill()
     capture = captured(new_bench, operands, 30_000)
     kept = capture.tensors
-    assert "one bad request" in capture.omissions[0]
+    assert "one request" in capture.omissions[0]
     for name, start, stop in (("output", 4, 9), ("input", 4, 9), ("k", 100, 200), ("v", 100, 200)):
         assert (kept[name].first_row, kept[name].head) == (start, None)
         assert same_bits(kept[name].tensor, operands[name][start:stop])

@@ -65,8 +65,7 @@ def test_a_taken_arena_is_left_alone_until_it_is_armed_again(new_bench):
 
 
 def test_a_muted_site_hits_but_leaves_the_arena_to_others(new_bench):
-    bench = new_bench()
-    bench.buffers.mute(0, True)
+    bench = new_bench().flag(layout.MUTED, 0, 0)
     bench.begin(6).probe(0, output=rows(1)).probe(1, output=rows(1))
     assert (bench.hits(), bench.took_arena()) == ([(0, [1], BAD_OUTPUT)], False)
     assert bench.begin(6, step=2).probe(1, output=rows(1)).took_arena()

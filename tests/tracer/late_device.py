@@ -78,7 +78,7 @@ class LateModel:
             (ops, "begin"),
             (ops, "probe"),
             (Buffers, "mark_poisoned"),
-            (Buffers, "mute"),
+            (Buffers, "set_flags"),
         ):
             monkeypatch.setattr(owner, name, self._queued(getattr(owner, name)))
 

@@ -19,8 +19,9 @@ _PIECE = 1 << 18
 def begin(ledger: torch.Tensor, words: Sequence[int]) -> None:
     book = ledger.numpy()
     book[layout.STEP], book[layout.ARMED], book[layout.MAPPED_SLOTS] = words[:3]
-    book[layout.LIVE : layout.LIVE + layout.SPACES] = words[3:]
-    book[layout.LAUNCHES : book[layout.MUTED_AT]] = 0
+    book[layout.TICKET] = words[3]
+    book[layout.LIVE : layout.LIVE + layout.SPACES] = words[4:]
+    book[layout.LAUNCHES : book[layout.FLAGS_AT]] = 0
 
 
 def probe(ledger: torch.Tensor, arena: torch.Tensor, launch: Launch, call: Sequence[int]) -> None:
@@ -28,7 +29,9 @@ def probe(ledger: torch.Tensor, arena: torch.Tensor, launch: Launch, call: Seque
     site = layout.SITES + call[layout.SITE] * layout.SITE_WORDS
     book[layout.LAUNCHES] += 1
     book[site + layout.SITE_ORDER] = book[site + layout.SITE_ORDER] or book[layout.LAUNCHES]
-    live = int(book[layout.LIVE + call[layout.SPACE]]) - call[layout.ROW_BASE]
+    if (in_space := int(book[layout.LIVE + call[layout.SPACE]])) == layout.PAUSED:
+        return
+    live = in_space - call[layout.ROW_BASE]
     for which in range(launch.scans):
         whole, code = launch.tensors[which], launch.codes[which]
         rule = field(code, layout.RULE_SHIFT)
@@ -48,7 +51,9 @@ def probe(ledger: torch.Tensor, arena: torch.Tensor, launch: Launch, call: Seque
         for row, flags in _bad_rows(tensor, code):
             opened = _mark(book, call, row, flags, whole.shape[0])
             if opened == 1 and _take_arena(book, call[layout.SITE]):
-                capture(book, arena, launch, call, which, row, live)
+                capture(book, arena, launch, call, which, row, live, layout.ALL)
+    if book[layout.TICKET] > book[layout.SPENT]:
+        _redeem(book, arena, launch, call, live)
 
 
 def _peak(tensor: torch.Tensor, *, allow_mask: bool) -> int:
@@ -97,7 +102,27 @@ def _mark(book: NDArray[np.int64], call: Sequence[int], row: int, flags: int, ro
 
 
 def _take_arena(book: NDArray[np.int64], site: int) -> bool:
-    if book[book[layout.MUTED_AT] + site] or book[layout.TAKEN] >= book[layout.ARMED]:
+    if _flags(book, site) & layout.MUTED or book[layout.TAKEN] >= book[layout.ARMED]:
         return False
-    book[layout.TAKEN] = book[layout.ARMED]
+    book[layout.TAKEN] = book[layout.SNAPSHOT] = book[layout.ARMED]
     return True
+
+
+def _redeem(
+    book: NDArray[np.int64], arena: torch.Tensor, launch: Launch, call: Sequence[int], live: int
+) -> None:
+    """Spend the ticket on a healthy call. The arena is borrowed, and stays free for a hit."""
+    flags = _flags(book, call[layout.SITE])
+    has_rows = (
+        live > 0 and launch.scans and field(launch.codes[0], layout.RULE_SHIFT) != layout.HAZARD
+    )
+    is_free = book[layout.TAKEN] < book[layout.ARMED] and not book[layout.LAST_HIT]
+    if flags & layout.WANTED and has_rows and is_free:
+        book[layout.SPENT], book[layout.REDEEMED] = book[layout.TICKET], call[layout.SITE] + 1
+        row = int(book[layout.STEP]) * layout.ROW_PICKER % min(live, len(launch.tensors[0]))
+        scope = layout.ONE_REQUEST if flags & layout.ONE_REQUEST_WANTED else layout.ALL
+        capture(book, arena, launch, call, 0, row, live, scope)
+
+
+def _flags(book: NDArray[np.int64], site: int) -> int:
+    return int(book[book[layout.FLAGS_AT] + site])

@@ -39,6 +39,7 @@ def capture(
     which: int,
     row: int,
     live: int,
+    scope: int,
 ) -> None:
     header, space = arena.numpy(), arena.view(torch.uint8)
     header[: layout.OUTCOME] = launch.call_words(call, arena.nbytes) + launch.operand_words()
@@ -55,8 +56,7 @@ def capture(
         return sum(_aligned(extent.data.nbytes) for extent in extents(scope).values())
 
     room = arena.nbytes - layout.HEADER_BYTES
-    scope = layout.ALL
-    if dense_bytes(scope) + pages.bytes_for(-1) > room:
+    if scope != layout.ALL or dense_bytes(scope) + pages.bytes_for(-1) > room:
         scope = layout.ONE_REQUEST
         if dense_bytes(scope) + min(pages.bytes_for(focus.request), room // 2) > room:
             scope = layout.ONE_HEAD
@@ -78,7 +78,7 @@ def capture(
     header[layout.OUT_USED], header[layout.OUT_LIVE] = used, live
     header[layout.OUT_SCOPE], header[layout.OUT_REQUEST] = scope, request
     header[layout.OUT_STEP] = book[layout.STEP]
-    header[layout.OUT_GENERATION] = book[layout.SNAPSHOT] = book[layout.ARMED]
+    header[layout.OUT_GENERATION] = book[layout.ARMED]
 
 
 def _focus(by_keep: dict[int, torch.Tensor], launch: Launch, which: int, row: int) -> _Focus:
@@ -95,7 +95,7 @@ def _focus(by_keep: dict[int, torch.Tensor], launch: Launch, which: int, row: in
     bad, code = launch.tensors[which], launch.codes[which]
     heads = bad.shape[1] if field(code, layout.KEEP_SHIFT) == layout.HEADS and bad.dim() > 1 else 1
     damage = non_finite(bad[row], allow_mask=field(code, layout.RULE_SHIFT) != layout.FINITE)
-    head = int(damage.reshape(heads, -1).any(1).int().argmax())
+    head = int(damage.reshape(heads, -1).any(1).int().argmax()) if damage.any() else heads - 1
     return _Focus(request, queries, keys, row, head, heads)
 
 

@@ -34,7 +34,9 @@ def capture(
     which: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
+    scope: tl.tensor,
 ) -> None:
+    """`scope` is the widest that is wanted. It narrows until the operands fit."""
     for index in tl.static_range(tl.constexpr(layout.CALL_WORDS)):
         tl.store(arena + index, untag(call[index]))
     for index in tl.static_range(tl.constexpr(layout.MAX_OPERANDS * layout.OPERAND_WORDS)):
@@ -44,8 +46,8 @@ def capture(
     budget = tl.load(arena + layout.BUDGET)
     focus = _focus(arena, stored_view(arena, which), row)
     room = budget - layout.HEADER_BYTES
-    scope = integer(layout.ALL)
-    if _dense_bytes(arena, focus, scope) + pages_bytes(arena, integer(-1)) > room:
+    everything = _dense_bytes(arena, focus, scope) + pages_bytes(arena, integer(-1))
+    if (scope != layout.ALL) | (everything > room):
         scope = integer(layout.ONE_REQUEST)
         # Dropping heads saves no pages, so it is not worth it for their sake.
         pages = tl.minimum(pages_bytes(arena, focus[0]), room // 2)
@@ -77,7 +79,6 @@ def capture(
     tl.store(arena + layout.OUT_REQUEST, request)
     tl.store(arena + layout.OUT_STEP, tl.load(ledger + layout.STEP))
     tl.store(arena + layout.OUT_GENERATION, tl.load(ledger + layout.ARMED))
-    tl.store(ledger + layout.SNAPSHOT, tl.load(ledger + layout.ARMED))
 
 
 @triton.jit
@@ -104,7 +105,7 @@ def _focus(arena: tl.tensor, bad: View, row: tl.tensor) -> tl.tuple:
     heads = tl.where(field(bad, layout.KEEP_SHIFT) == layout.HEADS, bad[layout.SIZES + 1], 1)
     cell = columns_of(bad) // heads
     head, beyond = zero, heads
-    while beyond - head > 1:  # bisect for the first bad head
+    while beyond - head > 1:  # bisect for the first bad head, or else the last
         middle = (head + beyond) // 2
         at = row * columns_of(bad)
         if peak(bad, at + head * cell, at + middle * cell) > bad[layout.LIMIT]:

@@ -6,8 +6,10 @@ from nanprobe import reference
 from nanprobe.diagnosis.damage import pieces
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.numerics.formats import FLOATS, dtype_name
+from nanprobe.reference import results
 
 _ROWS = 8  # the reference runs inside the worker, so it gets only a few
+_OFFERED = 64  # of which those few are the first that it can compute
 _NEAR = 8  # a peak within this factor of the limit is pressing against it
 
 
@@ -23,18 +25,21 @@ def examine(snapshot: Snapshot) -> tuple[bool, list[str]]:
     limit = torch.finfo(dtype).max
     ceiling = f"the {dtype_name(dtype)} limit of {limit:.5g}"
     try:
-        stages = reference.evaluate(snapshot, rows[:_ROWS])
-        if not stages["output"].isfinite().all():  # bfloat16 shares float32's range
-            stages = reference.evaluate(snapshot, rows[:_ROWS], torch.float64)
+        some = reference.reach(snapshot, rows[:_OFFERED]).rows[:_ROWS]
+        stages = reference.evaluate(snapshot, some)
+        if not results.are_finite(stages):  # bfloat16 shares float32's range
+            stages = reference.evaluate(snapshot, some, torch.float64)
     except reference.UnavailableError:
         return _from_magnitudes(snapshot, outputs, rows, limit, ceiling)
-    for name, values in stages.items():
-        peak = float(values.abs().max())
-        if limit < peak < torch.inf:
-            return True, [f"In the reference, {name} reaches {peak:.5g}, beyond {ceiling}."]
-    if stages["output"].isfinite().all():
+    if found := results.first_beyond_range(snapshot, stages):
+        return True, [f"In the reference, {found[0]} reaches {found[1]:.5g}, beyond {ceiling}."]
+    if results.are_finite(stages):
         return False, ["The reference gives finite values, within range, for the first bad rows."]
-    return False, ["The reference is non-finite too: the formula has no value for these operands."]
+    stage = results.first_bad(stages)
+    return False, [
+        f"The reference is non-finite too, from {stage} on: the formula has no value for these "
+        "operands."
+    ]
 
 
 def _from_magnitudes(

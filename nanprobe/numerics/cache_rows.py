@@ -4,18 +4,30 @@ import torch
 
 from nanprobe.numerics.formats import FLOATS, non_finite
 
-# Each part's dtype and its number of values.
-_MIXED = {"fp8_ds_mla": ((torch.float8_e4m3fn, 512), (torch.float32, 4), (torch.bfloat16, 64))}
+# The latent, a scale for each quarter of it, and the rotary part.
+_DS_MLA = ((torch.float8_e4m3fn, 512), (torch.float32, 4), (torch.bfloat16, 64))
 
 
 def bad_rows(rows: torch.Tensor, cache_dtype: object) -> torch.Tensor | None:
     """Reduces the last axis. None if the bytes are in a format that is not known."""
+    parts = [rows] if rows.dtype in FLOATS else _parts(rows, cache_dtype)
+    return torch.stack([non_finite(part).any(-1) for part in parts]).any(0) if parts else None
+
+
+def values(rows: torch.Tensor, cache_dtype: object, dtype: torch.dtype) -> torch.Tensor | None:
+    """With the rows' own scales applied, if they have any. None as for `bad_rows`."""
     if rows.dtype in FLOATS:
-        return non_finite(rows).any(-1)
-    parts = _MIXED.get(str(cache_dtype), ())
-    sizes = [dtype.itemsize * count for dtype, count in parts]
-    if rows.dtype != torch.uint8 or sum(sizes) != rows.shape[-1]:
+        return rows.to(dtype)
+    if not (parts := _parts(rows, cache_dtype)):
         return None
-    pieces = zip(rows.split(sizes, -1), parts, strict=True)
-    found = [non_finite(piece.contiguous().view(dtype)).any(-1) for piece, (dtype, _) in pieces]
-    return torch.stack(found).any(0)
+    latent, scales, rotary = (part.to(dtype) for part in parts)
+    scaled = latent.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]
+    return torch.cat([scaled.flatten(-2), rotary], -1)
+
+
+def _parts(rows: torch.Tensor, cache_dtype: object) -> list[torch.Tensor]:
+    sizes = [dtype.itemsize * count for dtype, count in _DS_MLA]
+    if (cache_dtype, rows.dtype, rows.shape[-1]) != ("fp8_ds_mla", torch.uint8, sum(sizes)):
+        return []
+    pieces = zip(rows.split(sizes, -1), _DS_MLA, strict=True)
+    return [piece.contiguous().view(dtype) for piece, (dtype, _) in pieces]

@@ -1,14 +1,17 @@
 """What every reference shares: its signature, and checked access to a snapshot."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from nanprobe.incident.snapshot import Saved, Snapshot
-from nanprobe.numerics.formats import as_integers
+from nanprobe.numerics.formats import FLOATS, as_integers
 
-# In order, each value that the real kernel rounds to its working dtype. The last is "output".
+# The intermediates in order, then the results. The last is "output". Any non-finite value is a
+# fault. One that the real kernel does not round to its working dtype is given as a `marker`.
 Stages = dict[str, torch.Tensor]
 Reference = Callable[[Snapshot, torch.Tensor, torch.dtype], Stages]
 
@@ -17,16 +20,51 @@ class UnavailableError(Exception):
     """The reference cannot run. The message completes "... because"."""
 
 
+@dataclass(frozen=True)
+class Reach:
+    """How much of what was asked for a reference can do."""
+
+    rows: torch.Tensor  # those that it can compute
+    exact: torch.Tensor  # of those, the ones whose values should match the kernel's
+    why: str | None = None  # either falls short. It completes "... because"
+
+
+@contextlib.contextmanager
+def fitting(what: str = "operands") -> Iterator[None]:
+    """A snapshot's shapes and scalars may be anything, and torch finds out first."""
+    try:
+        yield
+    except (RuntimeError, LookupError, ValueError, TypeError, ArithmeticError) as error:
+        raise UnavailableError(f"the {what} do not fit together ({error})") from error
+
+
+def marker(values: torch.Tensor) -> torch.Tensor:
+    """Over the last axis: 0 if the values are finite, whatever their size, and otherwise NaN."""
+    return (values * 0).sum(-1)
+
+
 def operand(snapshot: Snapshot, name: str) -> Saved:
     if name not in snapshot.tensors:
         raise UnavailableError(f"the snapshot does not hold {name}")
     return snapshot.tensors[name]
 
 
+def optional(snapshot: Snapshot, name: str) -> torch.Tensor | None:
+    """A weight that the call may not have had. One that it had, and is not here, is an error."""
+    if name in snapshot.tensors or {name, "the weights"} & set(snapshot.omitted):
+        return operand(snapshot, name).tensor
+    return None
+
+
 def scalar(snapshot: Snapshot, name: str) -> Any:
     if name not in snapshot.scalars:
         raise UnavailableError(f"the snapshot does not hold {name}")
     return snapshot.scalars[name]
+
+
+def working_dtype(snapshot: Snapshot) -> torch.dtype:
+    dtypes = (saved.tensor.dtype for saved in snapshot.with_role("output").values())
+    return next((dtype for dtype in dtypes if dtype in FLOATS), torch.float32)
 
 
 def take(saved: Saved, rows: torch.Tensor) -> torch.Tensor:
@@ -38,3 +76,13 @@ def take(saved: Saved, rows: torch.Tensor) -> torch.Tensor:
 
 def rows_of(snapshot: Snapshot, name: str, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return take(operand(snapshot, name), rows).to(dtype)
+
+
+def input_rows(
+    snapshot: Snapshot, name: str, rows: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    if name in snapshot.tensors and snapshot.is_overwritten(name):
+        raise UnavailableError(f"the call ran in place, and overwrote its {name}")
+    if not operand(snapshot, name).tensor.is_floating_point():
+        raise UnavailableError(f"{name} was packed before the call, and its scales were not kept")
+    return rows_of(snapshot, name, rows, dtype)

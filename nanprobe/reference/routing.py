@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.reference.base import UnavailableError, operand, rows_of, scalar, take
+from nanprobe.reference.base import UnavailableError, fitting, operand, rows_of, scalar, take
 
 BIAS = "gate.e_score_correction_bias"
 EXPERT_MAP = "expert_map"
@@ -13,7 +13,7 @@ EXAMINED_ROWS = 64  # the worker routes no more bad rows than this
 
 _MOST_EXPERTS = 1 << 16
 _TIE = 1e-6  # a kernel's sigmoid may order two scores this close either way
-_MISFITS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
+_NEAR_TIE = 2**-8  # of a score: what a fast sigmoid, or scores in bfloat16, may be off by
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,44 @@ class Routing:
 
 def route(snapshot: Snapshot, rows: torch.Tensor) -> Routing:
     """Route in float32, from the logits. The bias steers the choice and is not in the weights."""
-    try:
+    with fitting("routing operands"):
         scores, bias, ranking = _rank(snapshot, rows)
         ids = ranking.topk(scalar(snapshot, "top_k")).indices
-        chosen = weights = scores.gather(1, ids)
-        if scalar(snapshot, "renormalize"):
-            weights = chosen / chosen.sum(1, keepdim=True)
-        return Routing(ids, chosen, bias[ids], weights * scalar(snapshot, "routed_scaling_factor"))
-    except _MISFITS as error:
-        raise UnavailableError(f"the routing operands do not fit together ({error})") from error
+        chosen = scores.gather(1, ids)
+        return Routing(ids, chosen, bias[ids], _weights(snapshot, chosen))
+
+
+def choices(snapshot: Snapshot, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The experts and their weights, as the kernel was given them or else from the logits.
+
+    The id -1 is no expert. Logits that are not finite choose none, with a weight of NaN.
+    """
+    if "topk_ids" not in snapshot.tensors:
+        _require_fixed_places(snapshot)
+        chosen = route(snapshot, rows)
+        is_lost = (chosen.scores + chosen.bias).isnan().any(1, keepdim=True)
+        return chosen.ids.masked_fill(is_lost, -1), chosen.weights.masked_fill(is_lost, torch.nan)
+    ids = rows_of(snapshot, "topk_ids", rows, torch.int64)
+    weights = rows_of(snapshot, "topk_weights", rows, torch.float32).masked_fill(ids < 0, 0)
+    # The router's kernel is part of the site, so its NaN is not taken as given.
+    if (is_bad := ~weights.isfinite().all(1)).any():
+        _require_fixed_places(snapshot)
+        scores = _rank(snapshot, rows[is_bad])[0].gather(1, ids[is_bad].clamp(min=0))
+        weights[is_bad] = _weights(snapshot, scores)
+    return ids, weights
+
+
+def near_ties(snapshot: Snapshot, rows: torch.Tensor) -> torch.Tensor:
+    """For each row, whether a sound kernel that routes for itself might choose other experts."""
+    if "topk_ids" in snapshot.tensors:
+        return torch.zeros(len(rows), dtype=torch.bool)
+    scores, bias, ranking = _rank(snapshot, rows)
+    slack = _NEAR_TIE * scores.amax(1) + _TIE * bias.nan_to_num(0, 0, 0).abs().max()
+    is_near = _lead(ranking, scalar(snapshot, "top_k")) <= slack
+    if scalar(snapshot, "groups") > 1:
+        merit = _merit(snapshot, scores + bias)
+        is_near |= _lead(merit, scalar(snapshot, "top_groups")) <= 2 * slack
+    return is_near
 
 
 def experts_of_bad_rows(snapshot: Snapshot) -> dict[int, list[int]]:
@@ -52,14 +81,12 @@ def experts_of(snapshot: Snapshot, wanted: list[int]) -> dict[int, list[int]]:
     given = "topk_ids" in snapshot.tensors
     source = operand(snapshot, "topk_ids" if given else "router_logits")
     rows = source.held(torch.tensor(wanted, dtype=torch.int64))[:EXAMINED_ROWS]
-    if not given and snapshot.scalars.get("rebalanced"):
-        raise UnavailableError("experts are rebalanced, so the logits do not say where they lie")
-    try:
+    if not given:
+        _require_fixed_places(snapshot)
+    with fitting("routing operands"):
         ids = take(source, rows) if given else _with_ties(snapshot, rows)
         pairs = zip(rows.tolist(), ids.tolist(), strict=True)
         return {row: sorted({each for each in chosen if each >= 0}) for row, chosen in pairs}
-    except _MISFITS as error:
-        raise UnavailableError(f"the routing operands do not fit together ({error})") from error
 
 
 def local_places(snapshot: Snapshot) -> dict[int, int]:
@@ -71,6 +98,28 @@ def local_places(snapshot: Snapshot) -> dict[int, int]:
         return {expert: expert for expert in range(count)}
     places = operand(snapshot, EXPERT_MAP).tensor.flatten().tolist()
     return {expert: place for expert, place in enumerate(places) if 0 <= place < count}
+
+
+def _require_fixed_places(snapshot: Snapshot) -> None:
+    if snapshot.scalars.get("rebalanced"):
+        raise UnavailableError("experts are rebalanced, so the logits do not say where they lie")
+
+
+def _weights(snapshot: Snapshot, scores: torch.Tensor) -> torch.Tensor:
+    if scalar(snapshot, "renormalize"):
+        scores = scores / scores.sum(1, keepdim=True)
+    return scores * float(scalar(snapshot, "routed_scaling_factor"))
+
+
+def _lead(values: torch.Tensor, count: int) -> torch.Tensor:
+    """How far the last of the best `count` values lies above the next."""
+    best = torch.nn.functional.pad(values, (0, 1), value=-torch.inf).topk(count + 1).values
+    return best[:, -2] - best[:, -1]
+
+
+def _merit(snapshot: Snapshot, ranking: torch.Tensor) -> torch.Tensor:
+    groups = ranking.unflatten(1, (scalar(snapshot, "groups"), -1))
+    return groups.topk(2 if scalar(snapshot, "has_bias") else 1).values.sum(2)
 
 
 def _with_ties(snapshot: Snapshot, rows: torch.Tensor) -> torch.Tensor:
@@ -91,10 +140,11 @@ def _rank(snapshot: Snapshot, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
     scores = logits.sigmoid() if scoring == "sigmoid" else logits.softmax(1)
     has_bias = scalar(snapshot, "has_bias")
     bias = operand(snapshot, BIAS).tensor.float() if has_bias else torch.zeros(scores.shape[1])
+    if snapshot.scalars.get("bias_dtype") == "bfloat16":  # some kernels cast it in each call
+        bias = bias.bfloat16().float()
     ranking = scores + bias
     if (count := scalar(snapshot, "groups")) > 1:
-        groups = ranking.unflatten(1, (count, -1))
-        merit = groups.topk(2 if has_bias else 1).values.sum(2)
+        groups, merit = ranking.unflatten(1, (count, -1)), _merit(snapshot, ranking)
         winners = merit.topk(scalar(snapshot, "top_groups")).indices
         lost = torch.ones_like(merit, dtype=torch.bool).scatter(1, winners, False)
         ranking = groups.masked_fill(lost.unsqueeze(2), -torch.inf).flatten(1)

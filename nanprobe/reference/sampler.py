@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.reference.base import Stages, UnavailableError
+from nanprobe.reference.base import Reach, Stages, UnavailableError
 from nanprobe.reference.sampler_parameters import integer_at, parameters_of, row_of
 from nanprobe.reference.sampler_stages import History, has_garbage, is_sound, keep_top, process
 
@@ -73,6 +73,24 @@ def sampler(snapshot: Snapshot, rows: torch.Tensor, dtype: torch.dtype) -> Stage
             stages.setdefault(name, []).append(shown)
     stages["output"] = stages.pop("output")
     return {name: torch.stack(values) for name, values in stages.items()}
+
+
+def reach(snapshot: Snapshot, rows: torch.Tensor) -> Reach:
+    kept, exact, why = [], [], None
+    for row in rows.tolist():
+        try:
+            given = parameters_of(snapshot, row)
+        except UnavailableError as error:
+            why = str(error)
+            continue
+        kept.append(row)
+        if others := unmodelled(snapshot, row):
+            why = f"it has no model of {others[0]}"
+        elif given.has_penalties:
+            why = "penalties depend on earlier tokens, which no snapshot holds"
+        else:
+            exact.append(row)
+    return Reach(rows.new_tensor(kept), rows.new_tensor(exact), why)
 
 
 def _one_row(snapshot: Snapshot, row: int, dtype: torch.dtype) -> Stages:

@@ -1,17 +1,17 @@
 """Holds the reference against the recorded output."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from nanprobe import reference
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.numerics.formats import FLOATS
-from nanprobe.reference.base import Stages, operand, take
+from nanprobe.reference import results
+from nanprobe.reference.agreement import ROWS, Agreement, Tally
+from nanprobe.reference.base import Reach, Stages
 
-_ROWS = 1024  # at a time
+_NO_ROWS = torch.zeros(0, dtype=torch.int64)
 
 
 @dataclass
@@ -19,15 +19,20 @@ class Comparison:
     verdict: str  # finite, non_finite or unavailable
     reason: str | None = None  # why it is unavailable
     rows: int = 0
-    bad_rows: int = 0  # of those, the ones recorded as non-finite
+    bad_rows: int = 0  # of those, the ones recorded as bad
     first_bad_stage: str | None = None
     beyond_range: str | None = None  # the first stage that the kernel's dtype cannot hold
-    # Root-mean-square, over the values that are finite on both sides.
-    relative_error: float | None = None
+    # These two cover the values that are finite on both sides.
+    relative_error: float | None = None  # root-mean-square, over the whole output
+    agreement: Agreement | None = None  # row by row, against the format's tolerance
+    notes: list[str] = field(default_factory=list)  # on rows that were not judged or compared
 
 
 def compare(snapshot: Snapshot, progress: Callable[[int, int], None]) -> Comparison:
-    """The bad rows give the verdict. The others show that the reference models the kernel."""
+    """The bad rows give the verdict, or the live rows if none is bad.
+
+    The others show that the reference models the kernel.
+    """
     try:
         return _compare(snapshot, progress)
     except reference.UnavailableError as error:
@@ -35,41 +40,47 @@ def compare(snapshot: Snapshot, progress: Callable[[int, int], None]) -> Compari
 
 
 def _compare(snapshot: Snapshot, progress: Callable[[int, int], None]) -> Comparison:
-    reference.require(snapshot.operation)
-    output = operand(snapshot, "output")
-    bad = snapshot.held_bad_rows().unique()
-    live = output.row_numbers()
+    bad = torch.tensor(snapshot.bad_rows, dtype=torch.int64).unique()
+    outputs = snapshot.with_role("output").values()
+    live = torch.cat([_NO_ROWS, *(each.row_numbers() for each in outputs)]).unique()
     live = live[live < snapshot.live_rows]
-    if not len(bad) or output.tensor.dtype not in FLOATS:
-        raise reference.UnavailableError("the snapshot holds no bad row of a float output")
-    others = live[~torch.isin(live, bad)]
-    result = Comparison("finite", bad_rows=len(bad))
-    error = scale = 0.0
-    for group in (bad, others):
-        for rows in group.split(_ROWS) if len(group) else ():
+    asked = bad if len(bad) else live
+    judged, others = reference.reach(snapshot, asked), _others(snapshot, live, asked)
+    result = Comparison("finite", bad_rows=len(judged.rows) if len(bad) else 0)
+    result.notes = _notes(judged, len(asked), "bad rows" if len(bad) else "rows")
+    tally, total = Tally(snapshot), len(judged.rows) + len(others)
+    for group, exact in ((judged.rows, judged.exact), (others, others)):
+        for rows in group.split(ROWS) if len(group) else ():
+            progress(result.rows, total)
             stages = reference.evaluate(snapshot, rows)
-            if group is bad:
-                _judge(result, stages, torch.finfo(output.tensor.dtype).max)
-            expected = stages["output"].double()
-            # A kernel may pad its last axis.
-            recorded = take(output, rows).double()[..., : expected.shape[-1]]
-            if recorded.shape != expected.shape:
-                raise reference.UnavailableError("the recorded output does not fit the operands")
-            both = expected.isfinite() & recorded.isfinite()
-            error += float((recorded - expected).where(both, 0).square().sum())
-            scale += float(expected.where(both, 0).square().sum())
+            if group is judged.rows:
+                _judge(result, snapshot, stages)
+            tally.add(stages, rows, exact)
             result.rows += len(rows)
-            progress(result.rows, len(bad) + len(others))
-    if scale and math.isfinite(error / scale):
-        result.relative_error = math.sqrt(error / scale)
+    progress(total, total)
+    result.relative_error, result.agreement = tally.overall_error(), tally.agreement()
     return result
 
 
-def _judge(result: Comparison, stages: Stages, limit: float) -> None:
-    for name, values in stages.items():
-        if not values.isfinite().all():
-            result.first_bad_stage = result.first_bad_stage or name
-        elif values.numel() and values.abs().max() > limit:
-            result.beyond_range = result.beyond_range or name
-    if not stages["output"].isfinite().all():
+def _others(snapshot: Snapshot, live: torch.Tensor, asked: torch.Tensor) -> torch.Tensor:
+    try:
+        return reference.reach(snapshot, live[~torch.isin(live, asked)]).exact
+    except reference.UnavailableError:
+        return _NO_ROWS
+
+
+def _notes(judged: Reach, asked: int, noun: str) -> list[str]:
+    notes = []
+    if len(judged.rows) < asked:
+        notes.append(f"{len(judged.rows):,} of {asked:,} {noun} were judged, because {judged.why}.")
+    if len(judged.exact) < len(judged.rows):
+        notes.append(f"The reference is approximate and is not compared, because {judged.why}.")
+    return notes
+
+
+def _judge(result: Comparison, snapshot: Snapshot, stages: Stages) -> None:
+    result.first_bad_stage = result.first_bad_stage or results.first_bad(stages)
+    if found := results.first_beyond_range(snapshot, stages):
+        result.beyond_range = result.beyond_range or found[0]
+    if not results.are_finite(stages):
         result.verdict = "non_finite"

@@ -55,7 +55,7 @@ def test_thousands_of_bad_rows_still_get_a_cause(step):
     incident, snapshot = step(runner, rows(2000))
     assert (incident["cause"], experts_in(snapshot)) == ("computed", {0, 1, 2, 3})
     [note] = incident["snapshot"]["notes"]
-    assert "Of 2,000 bad rows, only the experts of rows 0-2 were kept" in note
+    assert "Of 2,000 rows, only the experts of rows 0-2 were kept" in note
 
 
 def test_a_row_whose_experts_do_not_fit_is_undecided(step):

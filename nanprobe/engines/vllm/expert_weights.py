@@ -57,7 +57,7 @@ def _add_experts(selection: Selection, by_expert: dict[str, Tensor], snapshot: S
     """Takes whole rows while they fit. Any one bad row is enough to decide the cause."""
     by_row, places = routing.experts_of_bad_rows(snapshot), routing.local_places(snapshot)
     if not by_row:
-        raise UnavailableError("no bad row's routing was kept")
+        raise UnavailableError("the rows' routing was not kept")
     room = snapshot.scalars[WEIGHT_BUDGET] - sum(each.nbytes for each in selection.values())
     size = sum(tensor[0].nbytes for tensor in by_expert.values())
     rows: list[int] = []
@@ -76,7 +76,7 @@ def _add_experts(selection: Selection, by_expert: dict[str, Tensor], snapshot: S
     selection.add(weights, needed=_is_suspect(snapshot, "output"))
     if len(rows) < len(snapshot.bad_rows) and len(chosen) < len(places):
         selection.notes.append(
-            f"Of {len(snapshot.bad_rows):,} bad rows, only the experts of {numbered('row', rows)} "
+            f"Of {len(snapshot.bad_rows):,} rows, only the experts of {numbered('row', rows)} "
             "were kept and examined."
         )
 

@@ -1,0 +1,135 @@
+"""Whether a kernel's finite output is as near to the reference as rounding explains.
+
+docs/references.md gives the measurements behind the tolerances.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nanprobe import reference
+from nanprobe.incident.snapshot import Snapshot
+from nanprobe.reference import results, routing
+from nanprobe.reference.base import Stages, UnavailableError, fitting, working_dtype
+
+# From the finest to the coarsest. A call has the tolerance of the coarsest format in it.
+TOLERANCES = {"fp32": 0.005, "fp16": 0.01, "bf16": 0.04, "INT4": 0.04, "FP8": 0.15, "NVFP4": 0.25}
+ROWS = 256  # at a time
+
+_DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_LAYOUTS = {"fp8": "FP8", "nvfp4": "NVFP4", "int4": "INT4"}
+# A head that attends to a sink gives almost 0, and its rounding is large beside that.
+_QUIET = 0.25  # of the row's typical head: no head counts as smaller
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """`error`, `tolerance`, `format` and `where` are of the vector that is furthest out."""
+
+    error: float  # the norm of the difference over the norm of the reference
+    tolerance: float
+    format: str
+    where: str  # such as "output, row 3, head 1"
+    rows_compared: int
+    rows_beyond: list[int]
+
+    @property
+    def agrees(self) -> bool:
+        return not self.rows_beyond
+
+
+def measure(snapshot: Snapshot, rows: Tensor | list[int]) -> Agreement:
+    """Compares those of the rows that can be. Raises `UnavailableError` if none can."""
+    found = reference.reach(snapshot, torch.as_tensor(rows, dtype=torch.int64))
+    if not len(found.exact):
+        raise UnavailableError(found.why)
+    tally = Tally(snapshot)
+    for some in found.exact.split(ROWS):
+        tally.add(reference.evaluate(snapshot, some), some)
+    if (agreement := tally.agreement()) is None:
+        raise UnavailableError("each row is non-finite, or has a near-tie in its choice of experts")
+    return agreement
+
+
+class Tally:
+    """The errors so far, for a caller that has other uses for the stages."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._worst: tuple[float, str, str] | None = None
+        self._compared: set[int] = set()
+        self._beyond: set[int] = set()
+        self._squared_error = self._squared_size = 0.0
+
+    def add(self, stages: Stages, rows: Tensor, wanted: Tensor | None = None) -> None:
+        """`wanted` narrows the comparison to some of the rows."""
+        snapshot = self._snapshot
+        is_wanted = torch.isin(rows, rows if wanted is None else wanted)
+        with fitting():
+            for name, expected, recorded, has_values in results.pairs(snapshot, stages, rows):
+                form, errors = (
+                    format_of(snapshot, name),
+                    _errors(snapshot, name, expected, recorded),
+                )
+                is_beyond, counts = errors.amax(1) > TOLERANCES[form], is_wanted & has_values
+                if (snapshot.operation, name) == ("moe", "output") and is_beyond.any():
+                    counts = counts & ~(is_beyond & routing.near_ties(snapshot, rows))
+                if name == "output":
+                    self._squared_error += float((recorded - expected)[counts].square().sum())
+                    self._squared_size += float(expected[counts].square().sum())
+                if name == "output" or "output" not in snapshot.tensors:
+                    self._compared.update(rows[counts].tolist())
+                self._beyond.update(rows[counts & is_beyond].tolist())
+                if counts.any():
+                    self._note_worst(name, form, errors[counts], rows[counts])
+
+    def agreement(self) -> Agreement | None:
+        if self._worst is None or not (self._compared or self._beyond):
+            return None
+        error, form, where = self._worst
+        beyond = sorted(self._beyond)
+        return Agreement(error, TOLERANCES[form], form, where, len(self._compared), beyond)
+
+    def overall_error(self) -> float | None:
+        """Of the whole output at once, in which one wrong row is averaged away."""
+        ratio = self._squared_error / self._squared_size if self._squared_size else torch.inf
+        return ratio**0.5 if ratio < torch.inf else None
+
+    def _note_worst(self, name: str, form: str, errors: Tensor, rows: Tensor) -> None:
+        error, (row, part) = float(errors.max()), divmod(int(errors.argmax()), errors.shape[1])
+        if self._worst and error / TOLERANCES[form] <= self._worst[0] / TOLERANCES[self._worst[1]]:
+            return
+        where, head = f"{name}, row {int(rows[row])}", self._snapshot.tensors[name].head
+        if self._snapshot.operation in ("mla_prefill", "mla_decode", "merge", "attention"):
+            where += f", head {part if head is None else head}"
+        self._worst = error, form, where
+
+
+def format_of(snapshot: Snapshot, result: str = "output") -> str:
+    """The coarsest format that the kernel rounds to on its way to this result."""
+    found = {"fp32"}
+    for saved in snapshot.tensors.values():
+        if saved.role in ("output", "input", "cache"):
+            is_narrow = saved.tensor.element_size() == 1
+            found.add("FP8" if is_narrow else _DTYPES.get(saved.tensor.dtype, "fp32"))
+    for name, layout in snapshot.scalars.items():
+        is_own = name.startswith("shared_experts.") == (result == "shared_output")
+        if name.rpartition(".")[2] == "layout" and is_own:
+            # Marlin leaves the activations as they are, whatever the weights' format.
+            family = "int4" if str(layout).endswith(".marlin") else str(layout).partition(".")[0]
+            found.add(_LAYOUTS.get(family, "fp32"))
+    return max(found, key=list(TOLERANCES).index)
+
+
+def _errors(snapshot: Snapshot, name: str, expected: Tensor, recorded: Tensor) -> Tensor:
+    """As [rows, parts], where a part is one vector along the last axis, such as a head."""
+    if name == "lse":
+        return (recorded - expected).abs() / expected.abs().clamp(min=1)
+    shape = len(expected), -1, expected.shape[-1] if expected.dim() > 1 else 1
+    sizes = expected.reshape(shape).square().mean(2).sqrt()
+    floor = _QUIET * sizes.square().mean(1, keepdim=True).sqrt()
+    # Below this, the dtype's own steps stop shrinking with the values.
+    smallest = torch.finfo(working_dtype(snapshot)).smallest_normal
+    differences = (recorded - expected).reshape(shape).square().mean(2).sqrt()
+    return (differences / torch.maximum(sizes, floor).clamp(min=smallest)).nan_to_num()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nanprobe.diagnosis.damage import numbered
 from nanprobe.engines.vllm import expert_format, linears
+from nanprobe.engines.vllm.older import fused_moe_layer
 from nanprobe.errors import log_failure
 from nanprobe.numerics.formats import FLOATS, magnitudes
 
@@ -94,6 +95,8 @@ def _can_be_read(tensor: Tensor) -> bool:
 
 def _entries(model: Any) -> Iterator[_Entry]:
     for path, module in model.named_modules():
+        if fused_moe_layer.is_layer(module):
+            module = fused_moe_layer.LayerAsExperts(module)
         has_experts = hasattr(module, "local_num_experts") and hasattr(module, "expert_map_manager")
         try:
             yield from (_expert_entries if has_experts else _dense_entries)(path, module)

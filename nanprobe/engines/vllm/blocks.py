@@ -6,7 +6,7 @@ from typing import Any
 
 from nanprobe.engines.vllm.patching import observe
 
-_Blocks = tuple[list[int], ...]  # one list for each group of layers
+Blocks = tuple[list[int], ...]  # one list for each group of layers
 
 
 class BlockOwners:
@@ -15,7 +15,7 @@ class BlockOwners:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         self._tables: Any = None
-        self._by_slot: list[_Blocks] = [()] * runner.max_num_reqs
+        self._by_slot: list[Blocks] = [()] * runner.max_num_reqs
         if hasattr(runner, "initialize_kv_cache"):
             observe(runner, "initialize_kv_cache", after=self._listen)
 
@@ -27,7 +27,7 @@ class BlockOwners:
         self._tables = self._runner.block_tables
         observe(self._tables, "append_block_ids", after=self._append)
 
-    def _append(self, _: None, req_index: int, new_block_ids: _Blocks, overwrite: bool) -> None:
+    def _append(self, _: None, req_index: int, new_block_ids: Blocks, overwrite: bool) -> None:
         if overwrite:
             self._by_slot[req_index] = tuple(list(ids) for ids in new_block_ids)
         else:
@@ -35,10 +35,14 @@ class BlockOwners:
                 held.extend(ids)
 
     def _blocks(
-        self, by_slot: list[_Blocks], slots: Sequence[int], place: int, positions: range
+        self, by_slot: list[Blocks], slots: Sequence[int], place: int, positions: range
     ) -> set[int]:
-        found: set[int] = set()
-        for group, ids in enumerate(by_slot[slots[place]]):
-            size = self._tables.block_sizes[group]
-            found.update(ids[positions.start // size : -(-positions.stop // size)])
-        return found - {0}  # the null block stands in for those that a sliding window has left
+        return holding(positions, by_slot[slots[place]], self._tables.block_sizes)
+
+
+def holding(positions: range, blocks: Blocks, sizes: Sequence[int]) -> set[int]:
+    """Those of a request's blocks that hold these positions."""
+    found: set[int] = set()
+    for ids, size in zip(blocks, sizes, strict=False):
+        found.update(ids[positions.start // size : -(-positions.stop // size)])
+    return found - {0}  # the null block stands in for those that a sliding window has left

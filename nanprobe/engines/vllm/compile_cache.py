@@ -10,6 +10,7 @@ from typing import Any
 
 import nanprobe
 from nanprobe.device import layout
+from nanprobe.engines.vllm.batch import row_capacities
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.settings import Settings
 
@@ -20,7 +21,7 @@ def separate(plan: Plan, settings: Settings) -> None:
         return  # the compiled code is vLLM's own, and so is its cache
     # All that the compiled code has as constants.
     sites = [(site.index, site.name, site.operands.codes) for site in plan.traced]
-    sizes = len(plan.sites), settings.arena_size
+    sizes = len(plan.sites), settings.arena_size, row_capacities(plan.runner)
     facts = nanprobe.__version__, layout.FINGERPRINT, settings.level, settings.kernels, sizes, sites
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 

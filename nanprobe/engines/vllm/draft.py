@@ -27,12 +27,7 @@ def watch(plan: Plan) -> None:
     if _ONE_ROW_A_REQUEST.isdisjoint(kind.__name__ for kind in type(speculator).__mro__):
         plan.skip("the draft model", f"{type(speculator).__name__} drafts several rows at once")
         return
-    # No group: vLLM may skip drafting in any step.
-    site = Site(
-        "draft.logits", "logits", type(model).__name__, "logits", LOGITS_OPERANDS, layout.DRAFT
-    )
-    site.model, site.expects_poison = "draft", True
-    plan.add(site)
+    site = add_site(plan, model)
 
     def probe(logits: Tensor, hidden_states: Tensor, *_: Any, **__: Any) -> None:
         site.probe({"output": logits, "input": hidden_states})
@@ -42,3 +37,12 @@ def watch(plan: Plan) -> None:
 
     observe(speculator, "compute_draft_logits", after=probe)
     observe(speculator, "get_draft_top_tokens", after=probe_input)  # which never gathers logits
+
+
+def add_site(plan: Plan, model: Any) -> Site:
+    # No group: vLLM may skip drafting in any step.
+    site = Site(
+        "draft.logits", "logits", type(model).__name__, "logits", LOGITS_OPERANDS, layout.DRAFT
+    )
+    site.model, site.expects_poison = "draft", True
+    return plan.add(site)

@@ -4,13 +4,8 @@ A text-only model looks its embeddings up inside compiled code. A NaN from there
 layer's attention as a bad input.
 """
 
-from typing import Any
-
-from torch import Tensor
-
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
-from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.tracer.site import Site
 
@@ -19,14 +14,8 @@ _OPERANDS = OperandTable([Operand("inputs_embeds", "input", rule=layout.FINITE)]
 
 
 def watch(plan: Plan) -> None:
-    runner = plan.runner
-    if not (runner.uses_inputs_embeds and runner.is_first_pp_rank):
+    if not plan.seams.takes_embeddings():
         return
     backend = type(plan.model).__name__
     site = plan.add(Site(_NAME, "module", backend, "embeddings", _OPERANDS, group=_NAME))
-
-    def probe(embeddings: Tensor | None, *_: Any, **__: Any) -> None:
-        site.probe({"inputs_embeds": embeddings})
-
-    observe(runner.model_state, "prepare_inputs_embeds", after=probe)
-    observe(runner.model_state, "dummy_inputs_embeds", after=probe)
+    plan.seams.on_embeddings(lambda embeddings: site.probe({"inputs_embeds": embeddings}))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nanprobe.engines.vllm import linears
+from nanprobe.engines.vllm.older import expert_tensors
 
 _BACKEND_FIELDS = ("nvfp4_backend", "wna16_backend", "fp8_backend", "unquantized_backend")
 _FORMATS = {"None": "unquantised", "torch.float8_e4m3fn": "FP8", "nvfp4": "NVFP4", "int4": "INT4"}
@@ -42,6 +43,7 @@ _PARAMETER_OF = {
 }
 # These choose the top scores. Others have a function of the model's own, or a table of tokens.
 _PLAIN_ROUTERS = ("GroupedTopKRouter", "FusedTopKRouter", "FusedTopKBiasRouter")
+_SWIGLU = ("swiglu_alpha", "swiglu_beta", "swiglu_limit")
 _FEW = 2  # a scale for each of the gate and up projections
 
 
@@ -70,7 +72,8 @@ def is_small(tensor: Tensor) -> bool:
 
 def kernel_of(experts: Any) -> Any:
     method = experts.quant_method
-    return getattr(getattr(method, "moe_kernel", None), "fused_experts", method)
+    whole = getattr(method, "moe_kernel", None) or getattr(method, "kernel", None)  # as in 0.18
+    return getattr(whole, "fused_experts", method)
 
 
 def kernel_name(experts: Any, kernel: Any) -> str:
@@ -80,12 +83,13 @@ def kernel_name(experts: Any, kernel: Any) -> str:
 
 def tensors_of(experts: Any) -> ExpertTensors:
     config, kernel = experts.quant_method.moe_quant_config, kernel_of(experts)
-    own = linears.own_parameters(experts)
+    own = linears.own_parameters(experts) | expert_tensors.loose_scales(experts)
     operands = {"w1": getattr(experts, "w13_weight", None)}
     operands["w2"] = getattr(experts, "w2_weight", None)
     for field in (*_WEIGHT_FIELDS, *_BIASES, *_ACTIVATION_SCALES):
         operands[field] = _tensor_field(config, field)
-    operands |= {name: getattr(kernel, name) for name in getattr(kernel, "kept_constants", ())}
+    constants = getattr(kernel, "kept_constants", None) or expert_tensors.constants(kernel)
+    operands |= {name: getattr(kernel, name) for name in constants}
     # The config may hold another view of a parameter, in which axis 0 is not the expert.
     names = {tensor.data_ptr(): name for name, tensor in own.items()}
     arguments = {}
@@ -116,7 +120,7 @@ def describe(runner: Any) -> dict[str, Any]:
         "block_shape": getattr(quantization, "block_shape", None),
         "activation_scale": _activation_scale(experts),
         "activation": experts.activation.name.lower(),
-        "swiglu": [_number(getattr(experts, f"swiglu_{x}")) for x in ("alpha", "beta", "limit")],
+        "swiglu": [_number(getattr(experts, name, None)) for name in _SWIGLU],
         "hidden_size": config.hidden_dim,
         "intermediate_size": config.intermediate_size_per_partition,
         "experts": experts.global_num_experts,
@@ -145,7 +149,8 @@ def _method(experts: Any) -> Any:
 def _backend(experts: Any) -> str:
     method = _method(experts)
     found = (getattr(method, field, None) for field in _BACKEND_FIELDS)
-    return next((str(each.name) for each in found if each is not None), "")
+    named = getattr(method, "kernel_backend", "").upper()  # INT4 in 0.18 and 0.20
+    return next((str(each.name) for each in found if each is not None), named)
 
 
 def _format(experts: Any) -> str:

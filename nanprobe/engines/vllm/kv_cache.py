@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.engines.vllm.older import split_cache
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.numerics.formats import as_integers
 from nanprobe.tracer.site import Site
@@ -39,7 +40,7 @@ class LayerCache:
     """
 
     def __init__(self, plan: Plan, path: str, layer: Any) -> None:
-        self._runner, self._layer = plan.runner, layer
+        self._runner, self._seams, self._layer = plan.runner, plan.seams, layer
         backend = f"{type(layer.impl).__name__}.do_kv_cache_update"
         self.site = plan.add(Site(f"{path}.kv_write", "kv_write", backend, "kv_write", _WRITE))
         self.site.writer = self.site
@@ -47,7 +48,8 @@ class LayerCache:
 
     def pages(self) -> Tensor:
         """The cache in its true dtype. A format that mixes several in a row stays bytes."""
-        cache: Tensor = self._layer.kv_cache
+        held = self._layer.kv_cache
+        cache: Tensor = held[0] if isinstance(held, list) else held  # a list in 0.18
         if not self._layer.kv_cache_dtype.startswith(("fp8", "nvfp4", "int", "turbo")):
             return cache
         return cache.view(_plain_fp8().get(self._layer.kv_cache_dtype, torch.uint8))
@@ -64,21 +66,17 @@ class LayerCache:
 
         The indices are the runner's own buffers, since each backend holds them differently.
         """
-        runner, pages, group = self._runner, self.pages(), self._group
-        tables = runner.block_tables
-        if group is None or pages.dim() != 4 or pages.shape[2] != tables.block_sizes[group]:
+        pages, group = self.pages(), self._group
+        block_size, indices = (0, {}) if group is None else self._seams.paged_indices(group)
+        if pages.dim() not in (4, 5) or pages.shape[2] != block_size:
             site.unkept = ("kv_cache",)
             return {}
         ordered = _in_memory_order(pages)
         site.page_size = pages.shape[2]
         site.scalars["slot_axis"] = 2 if ordered is pages else 1
-        return {
-            "null_block": self.null_block(),
-            "kv_cache": ordered,
-            "block_table": tables.input_block_tables[group],
-            "seq_lens": runner.input_buffers.seq_lens,
-            "query_start_loc": runner.input_buffers.query_start_loc,
-        }
+        if split_cache.is_present(pages) and site.refine is None:
+            split_cache.join_in_snapshots(site, pages)
+        return {"null_block": self.null_block(), "kv_cache": ordered, **indices}
 
     def probe_written(self, slots: Tensor, inputs: dict[str, Tensor], row_base: int) -> None:
         """Read back the slots of an MLA cache that these rows went to."""
@@ -103,6 +101,8 @@ class LayerCache:
 
 def _in_memory_order(pages: Tensor) -> Tensor:
     """Heads and slots in the order in which they lie, so that a page is scanned as one run."""
+    if split_cache.is_present(pages):
+        return split_cache.halves(pages)
     return (
         pages.transpose(1, 2) if pages.dim() == 4 and pages.stride(1) < pages.stride(2) else pages
     )

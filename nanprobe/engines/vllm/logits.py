@@ -8,7 +8,7 @@ import torch
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.engines.vllm import linears, sampler
-from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.vllm.older import runner_v1, sampler_early_v2, sampler_v1
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics.formats import non_finite
@@ -32,9 +32,9 @@ LOGITS_OPERANDS = OperandTable(
 def watch(plan: Plan) -> None:
     with plan.seam("final_hidden_states"):
         _watch_hidden_states(plan)
-    if not plan.runner.is_last_pp_rank or getattr(plan.runner, "is_pooling_model", False):
+    if not plan.seams.is_last_stage() or getattr(plan.runner, "is_pooling_model", False):
         return
-    for name, watch_one in (("logits", _watch_logits), ("sampler", sampler.watch)):
+    for name, watch_one in (("logits", _watch_logits), ("sampler", _watch_sampler)):
         if getattr(plan.runner, "batch_sharder", None) is not None:
             plan.skip(name, "batch-sharded sampling gives each rank its own rows")
             continue
@@ -43,24 +43,22 @@ def watch(plan: Plan) -> None:
 
 
 def _watch_hidden_states(plan: Plan) -> None:
-    runner = plan.runner
-    name = "final_hidden_states" if runner.is_last_pp_rank else "stage_output"
+    name = "final_hidden_states" if plan.seams.is_last_stage() else "stage_output"
     backend = type(plan.model).__name__
     site = plan.add(
         Site(name, "module", backend, "hidden_states", _HIDDEN, expects_poison=True, group=name)
     )
 
-    def probe(result: Any, *_: Any, **__: Any) -> None:
+    def probe(result: Any) -> None:
         if sent := getattr(result, "tensors", None):  # on its way to the next pipeline stage
             site.probe({name: sent.get(name) for name in _HIDDEN.codes})
-        elif result is None and (state := runner.execute_model_state) is not None:
-            site.probe({"hidden_states": state.hidden_states})
+        else:
+            site.probe({"hidden_states": result})
 
-    observe(runner, "execute_model", after=probe)
+    plan.seams.on_model_output(probe)
 
 
 def _watch_logits(plan: Plan) -> None:
-    runner = plan.runner
     heads = [module for path, module in plan.modules() if path.endswith("lm_head")]
     backend = type(getattr(heads[0], "quant_method", heads[0]) if heads else plan.model).__name__
     site = Site(
@@ -74,8 +72,16 @@ def _watch_logits(plan: Plan) -> None:
     def probe(logits: torch.Tensor, hidden_states: torch.Tensor) -> None:
         site.probe({"output": logits, "input": hidden_states})
 
-    # Not `compute_logits`: prompt logprobs call that again, on other rows.
-    observe(runner.model_state, "compute_sample_logits", after=probe)
+    plan.seams.on_logits(probe)
+
+
+def _watch_sampler(plan: Plan) -> None:
+    if runner_v1.is_present(plan.runner):
+        sampler_v1.watch(plan)
+    elif sampler_early_v2.is_present(plan.runner):
+        sampler_early_v2.watch(plan)
+    else:
+        sampler.watch(plan)
 
 
 def _head_rows(head: Any, snapshot: Snapshot) -> Selection:

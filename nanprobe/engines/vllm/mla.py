@@ -18,6 +18,7 @@ from nanprobe.engines.vllm.mla_probes import (
     prefill_name,
     running,
 )
+from nanprobe.engines.vllm.older import mla_bound_prefill, mla_whole_chunks
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.tracer.site import Site
@@ -26,7 +27,8 @@ from nanprobe.tracer.site import Site
 def is_supported(plan: Plan, layer: Any) -> bool:
     parallel = plan.config.parallel_config
     is_split = parallel.decode_context_parallel_size > 1 or getattr(layer, "use_shardq", False)
-    return not (layer.impl.is_sparse or is_split)
+    is_sparse = getattr(layer.impl, "is_sparse", False) or layer.attn_backend.is_sparse()
+    return not (is_sparse or is_split)
 
 
 def watch(plan: Plan, path: str, layer: Any) -> None:
@@ -34,7 +36,11 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
         site = Site(f"{path}.{suffix}", f"attention.{kind}", backend, operation, table, group=path)
         return plan.add(site)
 
-    prefill = prefill_name(layer.prefill_backend)
+    is_bound = mla_bound_prefill.is_present(layer)
+    backend = mla_bound_prefill.BoundPrefill(layer.impl) if is_bound else layer.prefill_backend
+    has_whole_chunks = mla_whole_chunks.is_present()
+    keys_in_chunks = mla_whole_chunks.keys_in_chunks if has_whole_chunks else _keys_in_chunks
+    prefill = prefill_name(backend)
     sites = Sites(
         add("prefill", "prefill", prefill, "mla_prefill", operands.NEW_TOKENS),
         add("prefill_context", "prefill", prefill, "mla_prefill", operands.CONTEXT),
@@ -62,11 +68,11 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
             return
         # With a prepared query, a fused kernel has consumed these, and they may be stale.
         inputs = {"q": q, "kv_c": k_c_normed, "k_pe": k_pe} if mqa_q_prepared is None else {}
-        running.call = Call(sites, attn_metadata, inputs)
+        running.call = Call(sites, attn_metadata, inputs, plan.batch)
         prefill = attn_metadata.prefill
         if plan.batch and prefill and prefill.chunked_context:
-            chunks, first = prefill.chunked_context.chunks, attn_metadata.num_decodes
-            plan.batch.context_chunks = functools.partial(_keys_in_chunks, chunks, first)
+            context, first = prefill.chunked_context, attn_metadata.num_decodes
+            plan.batch.context_chunks = functools.partial(keys_in_chunks, context, first)
 
     def leave(*_: Any, **__: Any) -> None:
         # Unlike a decode, a prefill does not read back the slots that it wrote.
@@ -76,7 +82,12 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
             inputs = {name: call.inputs[name][rows] for name in ("kv_c", "k_pe")}
             sites.cache.probe_written(metadata.slot_mapping[rows], inputs, rows.start)
 
-    _watch_shared(layer.prefill_backend.__class__)
+    if has_whole_chunks:
+        sites.new_tokens.scalars = sites.context.scalars = mla_whole_chunks.scalars(backend)
+    if is_bound:
+        backend.watch()
+    else:
+        (mla_whole_chunks.watch_class if has_whole_chunks else _watch_shared)(type(backend))
     observe(layer.impl, "forward_mqa", after=after_decode)
     observe(
         layer,
@@ -101,9 +112,9 @@ def _watch_merge() -> None:
     observe(module, "merge_attn_states", after=after_merge)
 
 
-def _keys_in_chunks(chunks: list[Any], first: int) -> list[dict[int, int]]:
+def _keys_in_chunks(context: Any, first: int) -> list[dict[int, int]]:
     """A chunk's `seq_lens` is on the host. `first` is the first prefill's place in the batch."""
     return [
         dict(enumerate(chunk.seq_lens.tolist(), first + chunk.request_slice.start))
-        for chunk in chunks
+        for chunk in context.chunks
     ]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nanprobe.engines.vllm.kv_cache import LayerCache
 from nanprobe.tracer.site import Site
+from nanprobe.tracer.step import StepBatch
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Call:
     sites: Sites
     metadata: Any
     inputs: dict[str, Tensor]
+    batch: StepBatch | None
     chunk_start: int = 0  # of the latest context chunk, among the prefill rows
 
 
@@ -48,7 +50,7 @@ def after_new_tokens(
         prefill = call.metadata.prefill
         starts, longest = prefill.query_start_loc, prefill.max_query_len
         tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": starts, "cu_seqlens_k": starts}
-        _probe_prefill(call, call.sites.new_tokens, backend, result, tensors, 0, longest, longest)
+        probe_prefill(call, call.sites.new_tokens, backend, result, tensors, 0, longest, longest)
 
 
 def after_context_chunk(
@@ -61,10 +63,10 @@ def after_context_chunk(
         if not chunk.all_rows_active:  # with no keys, an LSE of Inf is right; the merge is next
             result = result[0]
         values = chunk.max_query_len, chunk.max_seq_len, chunk.index
-        _probe_prefill(call, call.sites.context, backend, result, tensors, start, *values)
+        probe_prefill(call, call.sites.context, backend, result, tensors, start, *values)
 
 
-def _probe_prefill(
+def probe_prefill(
     call: Call,
     site: Site,
     backend: Any,
@@ -75,34 +77,39 @@ def _probe_prefill(
 ) -> None:
     output, lse = result if isinstance(result, tuple) else (result, None)
     site.backend = prefill_name(backend)
-    site.scalars = {"softmax_scale": backend.scale, "causal": site is call.sites.new_tokens}
+    causal = site is call.sites.new_tokens
+    site.scalars = site.scalars | {"softmax_scale": backend.scale, "causal": causal}
     outputs = {"output": output, "lse": _by_token(lse)}
     site.probe(outputs | tensors, call.metadata.num_decode_tokens + start, values)
 
 
-def after_merge(
-    _: None,
+def after_merge(_: None, *arguments: Any, **keywords: Any) -> None:
+    if call := running.call:
+        tensors = merge_operands(*arguments, **keywords)
+        # Only the merge of a chunk into the running context asks for an LSE.
+        start = call.chunk_start if "lse" in tensors else 0
+        call.sites.merge.probe(tensors, call.metadata.num_decode_tokens + start)
+
+
+def merge_operands(
     output: Tensor,
     prefix_output: Tensor,
     prefix_lse: Tensor,
     suffix_output: Tensor,
     suffix_lse: Tensor,
     output_lse: Tensor | None = None,
-    *__: Any,
-    **___: Any,
-) -> None:
-    if call := running.call:
-        # Only the merge of a chunk into the running context asks for an LSE.
-        start = 0 if output_lse is None else call.chunk_start
-        tensors = {
-            "output": output,
-            "lse": _by_token(output_lse),
-            "prefix_output": prefix_output,
-            "prefix_lse": _by_token(prefix_lse),
-            "suffix_output": suffix_output,
-            "suffix_lse": _by_token(suffix_lse),
-        }
-        call.sites.merge.probe(tensors, call.metadata.num_decode_tokens + start)
+    *_: Any,
+    **__: Any,
+) -> dict[str, Tensor]:
+    tensors = {
+        "output": output,
+        "lse": _by_token(output_lse),
+        "prefix_output": prefix_output,
+        "prefix_lse": _by_token(prefix_lse),
+        "suffix_output": suffix_output,
+        "suffix_lse": _by_token(suffix_lse),
+    }
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def after_decode(
@@ -122,6 +129,7 @@ def after_decode(
         "slot_axis": 1,
         "kv_lora_rank": layer.kv_lora_rank,
         "qk_nope_head_dim": layer.qk_nope_head_dim,
+        "sliding_window": getattr(impl, "decode_sliding_window", None),
         "causal": bool(getattr(attn_metadata, "causal", True)),
     }
     rows = attn_metadata.num_decode_tokens

@@ -9,6 +9,7 @@ from torch import Tensor
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.engines.vllm import expert_format, expert_weights
+from nanprobe.engines.vllm.older import fused_moe_layer
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.errors import log_failure
@@ -36,12 +37,19 @@ _WITH_GATE, _WITHOUT_GATE = _operands("inner"), _operands("input")
 
 def watch(plan: Plan, *, gathers_deferred: bool = False) -> None:
     """`gathers_deferred` allows the extra kernels that it takes to scan a deferred output."""
-    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-
-    for path, runner in plan.modules():
-        if isinstance(runner, MoERunner):
+    for path, module in plan.modules():
+        if (runner := runner_of(module)) is not None:
             with plan.seam(path):
                 Watcher(runner, path, gathers_deferred).install(plan)
+
+
+def runner_of(module: Any) -> Any:
+    """None unless the module is a layer of experts, whose body is one opaque op."""
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+    if fused_moe_layer.is_layer(module):
+        return fused_moe_layer.LayerAsRunner(module)
+    return module if isinstance(module, MoERunner) else None
 
 
 class Watcher:
@@ -69,6 +77,9 @@ class Watcher:
         if is_deferred and not self._gathers_deferred:
             reason = "vLLM defers the sum over experts; the level deep scans their outputs"
             plan.skip(f"the routed output of {self.site.name}", reason)
+        if isinstance(runner, fused_moe_layer.LayerAsRunner):
+            runner.listen(self._note_logits, self._note_routing, self._probe, self._noted.clear)
+            return
         observe(runner, "_maybe_dispatch", before=self._note_logits)
         for method in ("forward_modular", "forward_monolithic_routed"):
             if hasattr(self._experts, method):
@@ -90,6 +101,8 @@ class Watcher:
         runner = self._runner
         try:
             self.site.scalars = expert_format.describe(runner) | expert_weights.scalars(runner)
+            if isinstance(runner, fused_moe_layer.LayerAsRunner):
+                self.site.scalars |= runner.scalars(self.site.scalars["format"])
         except Exception:  # the probe is worth having without them
             log_failure("describing a layer of experts")
             self.site.scalars = {"layout": "unknown"}

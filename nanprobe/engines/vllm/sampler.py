@@ -13,7 +13,7 @@ from torch import Tensor
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sampler_requests import Arrivals
-from nanprobe.engines.vllm.sampler_sites import SamplerSite
+from nanprobe.engines.vllm.sampler_sites import add_sites
 
 _BUILT_IN_PROCESSORS = 3  # bias, penalties and bad words
 
@@ -31,31 +31,32 @@ class _Chunk:
 
 def watch(plan: Plan) -> None:
     runner, sampler = plan.runner, plan.runner.sampler
-    states, scans = sampler.sampling_states, _Scans(plan)
+    custom = len(sampler.logits_processors) - _BUILT_IN_PROCESSORS
+    scans = Scans(plan, custom, is_always_masked=runner.masked_token_ids is not None)
     observe(sampler, "add_request", after=scans.on_request)
     observe(sampler, "apply_sampling_params", before=scans.on_chunk)
+    observe(sampler, "_sample_random", after=scans.on_drawn)
+    watch_stages(plan, scans)
+
+
+def watch_stages(plan: Plan, scans: "Scans") -> None:
+    runner, states = plan.runner, plan.runner.sampler.sampling_states
     observe(states, "apply_min_p", after=scans.on_processed)  # the last stage before top-k
     observe(states, "get_top_k_top_p", after=scans.before_filter)
     observe(states, "apply_top_k_top_p", after=scans.on_filtered)  # the rejection sampler's way
-    observe(sampler, "_sample_random", after=scans.on_drawn)
     # Last, so that if any seam is missing the others stay idle.
     observe(runner, "sample", before=scans.begin, after=scans.finish, always=scans.forget)
 
 
-class _Scans:
+class Scans:
     """Observers, in the order in which a step calls them. Parameters have vLLM's names."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, custom_processors: int, is_always_masked: bool) -> None:
         runner, self._arrivals = plan.runner, Arrivals()
         self._prompt_lens = runner.req_states.prompt_len.np
-        self._always_masked = runner.masked_token_ids is not None
-        custom = len(runner.sampler.logits_processors) - _BUILT_IN_PROCESSORS
-        self._processors, self._filter, self._logprobs = sites = [
-            SamplerSite(stage, type(runner.sampler).__name__, custom, self._arrivals)
-            for stage in ("processors", "top_k_top_p", "logprobs")
-        ]
-        for site in sites:
-            plan.add(site)
+        self._always_masked = is_always_masked
+        sites = add_sites(plan, custom_processors, self._arrivals)
+        self._processors, self._filter, self._logprobs = sites
         self._plan = plan
         self._is_sampling = self._is_masked = False
         self._wanted_rows = 0  # none outside a step, as in profiling
@@ -67,14 +68,8 @@ class _Scans:
     def begin(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> None:
         self._is_sampling = True
         self._is_masked = self._always_masked or grammar_output is not None
-        starts, wanted = input_batch.cu_num_logits_np, input_batch.num_reqs
-        # Unfinished prefills mostly come last, where leaving them out needs no launch.
-        for place in reversed(_unfinished_prefills(input_batch)):
-            if place == wanted - 1:
-                wanted = place
-            else:
-                self._processors.ignore_rows(starts[place], starts[place + 1])
-        self._wanted_rows = int(starts[wanted])
+        starts = input_batch.cu_num_logits_np[: input_batch.num_reqs + 1]
+        self._wanted_rows = self._processors.leave_out(_unfinished_prefills(input_batch), starts)
 
     def on_chunk(
         self,
@@ -164,7 +159,7 @@ class _Scans:
 
 def _unfinished_prefills(batch: Any) -> list[int]:
     """The places of the requests whose logits are sampled from and then discarded."""
-    if not batch.has_prefill:
+    if not getattr(batch, "has_prefill", True):
         return []
     reached = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
     places: list[int] = np.flatnonzero(reached < batch.prefill_len_np).tolist()

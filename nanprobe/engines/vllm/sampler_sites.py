@@ -1,10 +1,12 @@
 """The sampler's sites, and how a snapshot narrows each down to one stage."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.diagnosis.sampler import examine
+from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sampler_requests import Arrivals
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.tracer.site import Site
@@ -15,6 +17,7 @@ _OPERANDS = OperandTable(
         Operand("logprobs", "output", rule=layout.MASKED),
         # The scan of the raw logits has vouched for these, and the masks only add -inf.
         Operand("input", "input"),
+        Operand("unfiltered", "inner"),
         *(Operand(name, "index") for name in ("slots", "positions", "sampled", "ranks")),
     ]
 )
@@ -28,15 +31,25 @@ class SamplerSite(Site):
         super().__init__(name, name, backend, "sampler", _OPERANDS, layout.LOGITS)
         self.scalars = {"filtered": stage == "top_k_top_p", "custom_processors": custom_processors}
         self.value_names = ("rows", "arrivals")
-        self.refine = self._find_stage
+        self.refine = self.find_stage
         self._arrivals = arrivals
 
-    def ignore_rows(self, start: int, stop: int) -> None:
-        """Call before the step's first scan of logits: this overwrites the rows' marks."""
-        if self._buffers is not None:
-            self._buffers.mark(layout.LOGITS, start, stop, layout.MARK_IGNORED)
+    def leave_out(self, places: Sequence[int], starts: Sequence[int]) -> int:
+        """Spares the rows of these requests, and returns how many rows are left to scan.
 
-    def _find_stage(self, snapshot: Snapshot) -> tuple[Site, Snapshot]:
+        Call before the sampler's first scan in a step: this overwrites the rows' marks.
+        """
+        wanted = len(starts) - 1
+        # Unfinished prefills mostly come last, where leaving them out needs no launch.
+        for place in reversed(places):
+            if place == wanted - 1:
+                wanted = place
+            elif self._buffers is not None:
+                rows = starts[place], starts[place + 1]
+                self._buffers.mark(layout.LOGITS, *rows, layout.MARK_IGNORED)
+        return int(starts[wanted])
+
+    def find_stage(self, snapshot: Snapshot) -> tuple[Site, Snapshot]:
         scalars = dict(snapshot.scalars)
         slots = snapshot.tensors["slots"].tensor.tolist() if "slots" in snapshot.tensors else []
         scalars["parameters"] = self._arrivals.parameters(slots, scalars.pop("arrivals"))
@@ -45,3 +58,14 @@ class SamplerSite(Site):
             return self, snapshot
         name = f"sampler.{stage}"
         return Site(name, name, self.backend, self.operation, self.operands, self.space), snapshot
+
+
+def add_sites(
+    plan: Plan, custom_processors: int, arrivals: Arrivals, kind: type[SamplerSite] = SamplerSite
+) -> list[SamplerSite]:
+    backend = type(plan.runner.sampler).__name__
+    stages = "processors", "top_k_top_p", "logprobs"
+    sites = [kind(stage, backend, custom_processors, arrivals) for stage in stages]
+    for site in sites:
+        plan.add(site)
+    return sites

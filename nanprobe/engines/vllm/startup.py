@@ -22,6 +22,7 @@ from nanprobe.engines.vllm import (
     moe,
 )
 from nanprobe.engines.vllm.identity import identify
+from nanprobe.engines.vllm.older import draft_v1, runner_v1
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.errors import log
@@ -49,14 +50,14 @@ def start(worker: Any, settings: Settings) -> Tracer | None:
 
 
 def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
-    batch.require_seams(plan.runner)
+    plan.seams.require_steps()
     with plan.seam("input_embeddings"):
         embeddings.watch(plan)
     if settings.level != "light":
         _watch_layers(plan, settings.level)
     logits.watch(plan)
     with plan.seam("the draft model"):
-        draft.watch(plan)
+        (draft_v1 if runner_v1.is_present(plan.runner) else draft).watch(plan)
     identity = identify(worker, settings)
     rows = batch.row_capacities(plan.runner)
     tracer = Tracer(settings, Link(worker.device), plan.sites, rows, identity, plan.gaps)

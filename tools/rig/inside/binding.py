@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rig import graphs
+from rig.inside.older.signatures import ADDED_SINCE
 from rig.leaves.injection import Call, Injector, Site
 
 StandIn = Callable[..., Any]
@@ -44,12 +45,14 @@ class Binder:
     ) -> Callable[..., Any]:
         wanted = list(inspect.signature(stand_in).parameters.values())[1:]
         known = {name for parameter in wanted for name in _names(parameter)} | set(ignore)
-        if missing := known - real.parameters.keys():
+        absent = ADDED_SINCE.get(leaf, {})
+        if missing := known - real.parameters.keys() - absent.keys():
             raise TypeError(f"the real {leaf} kernel has no parameters {sorted(missing)}")
 
         def execute(site: Site, arguments: Mapping[str, Any]) -> Any:
             def body(call: Call) -> Any:
-                return stand_in(call, *(_value(parameter, arguments) for parameter in wanted))
+                given = {**absent, **arguments}
+                return stand_in(call, *(_value(parameter, given) for parameter in wanted))
 
             return self._injector.run(leaf, site, arguments, body)
 

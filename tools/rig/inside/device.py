@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 
 from rig import graphs
+from rig.inside.older import streams as older_streams
 from rig.inside.platform import DEVICE_MEMORY
 
 _COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast")
@@ -18,8 +20,11 @@ _libraries: list[torch.library.Library] = []
 def install_streams() -> None:
     """Must precede the import of vLLM's GPU worker, whose modules copy some of these names."""
     # vLLM's CPU backend has placeholders for streams, events and pinned memory.
-    placeholders: Any = import_module("vllm.v1.worker.cpu.shm")
-    placeholders._EventPlaceholder.query = lambda self: True
+    if find_spec("vllm.v1.worker.cpu"):
+        placeholders: Any = import_module("vllm.v1.worker.cpu.shm")
+        placeholders._EventPlaceholder.query = lambda self: True
+    if find_spec("vllm.v1.worker.gpu_model_runner"):
+        older_streams.install()
     accelerator: Any = torch.accelerator
     # Constant, because `Worker.sleep` fails if free memory shrinks while it runs.
     accelerator.get_memory_info = lambda *_: (DEVICE_MEMORY, DEVICE_MEMORY)

@@ -7,6 +7,7 @@ import torch
 from rig.inside import linear_kernels
 from rig.inside.binding import Binder
 from rig.inside.modules import patchable
+from rig.inside.older import experts as older
 from rig.inside.sites import watch_lookup
 from rig.leaves import linear, moe, moe_nvfp4
 
@@ -15,12 +16,12 @@ _LAYERS = "vllm.model_executor.layers"
 
 def install(model_config: Any, binder: Binder) -> None:
     if model_config.is_moe:
-        watch_lookup(
-            patchable(f"{_LAYERS}.fused_moe.runner.moe_runner"), "get_layer_from_name", True
-        )
+        runner = older.runner_module() or patchable(f"{_LAYERS}.fused_moe.runner.moe_runner")
+        watch_lookup(runner, "get_layer_from_name", True)
         _triton_experts(binder)
         if model_config.quantization:
             _nvfp4_experts(binder)
+        if model_config.quantization and older.has_other_formats():
             _marlin_experts(binder)
             _fp8_experts(binder)
             linear_kernels.install(binder)
@@ -30,7 +31,7 @@ def _triton_experts(binder: Binder) -> None:
     # The oracle has no list of backends for a platform that it does not know.
     oracle = patchable(f"{_LAYERS}.fused_moe.oracle.unquantized")
     oracle._get_priority_backends = lambda config: [oracle.UnquantizedMoeBackend.TRITON]
-    experts = patchable(f"{_LAYERS}.fused_moe.experts.triton_moe")
+    experts = older.triton_module() or patchable(f"{_LAYERS}.fused_moe.experts.triton_moe")
     experts.TritonExperts._supports_current_device = staticmethod(lambda: True)
     # The stand-in reads all these from the operands' dtypes and shapes.
     hints = ["compute_type", "use_fp8_w8a8", "per_channel_quant", "per_out_ch_quant"]

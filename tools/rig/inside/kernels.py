@@ -6,8 +6,9 @@ import torch
 from vllm.platforms import current_platform
 
 from rig.inside import expert_kernels, sampler_kernels
-from rig.inside.binding import Binder
+from rig.inside.binding import Binder, StandIn
 from rig.inside.modules import patchable
+from rig.inside.older import mla as older_mla
 from rig.inside.sites import current_site, watch_lookup
 from rig.leaves import attention, cache, paged
 from rig.leaves.injection import Injector
@@ -22,21 +23,26 @@ def install(model_config: Any, injector: Injector) -> Binder:
     current_platform.import_kernels()
     binder = Binder(injector, current_site)
     if model_config.use_mla:
-        _mla_prefill(binder)
+        if is_older := older_mla.is_present():
+            older_mla.prepare()
+        _mla_prefill(binder, older_mla.merge_stand_in() if is_older else attention.merge)
         _trtllm_ragged_prefill(binder)
-        _mla_decode(binder)
+        _mla_decode(binder, older_mla.decode if is_older else paged.decode)
         _triton_mla_decode(binder)
     else:
         _ordinary_attention(binder)
     expert_kernels.install(model_config, binder)
-    sampler_kernels.install(binder)
+    sampler_kernels.install(binder, injector)
     return binder
 
 
-def _mla_prefill(binder: Binder) -> None:
+def _mla_prefill(binder: Binder, merge: StandIn) -> None:
     # The backend imports this name, which vLLM defines on GPU platforms only.
     patchable(f"{_BACKENDS}.fa_utils").compile_flash_attn_varlen_func_from_specs = None
-    backend = patchable(f"{_BACKENDS}.mla.prefill.flash_attn", as_cuda=True)
+    backend = older_mla.bound_prefill_module() or patchable(
+        f"{_BACKENDS}.mla.prefill.flash_attn", as_cuda=True
+    )
+    backend.is_flash_attn_varlen_func_available = lambda: True
     backend.flash_attn_varlen_func = binder.function(
         patchable("vllm.vllm_flash_attn").flash_attn_varlen_func,
         "prefill",
@@ -44,7 +50,7 @@ def _mla_prefill(binder: Binder) -> None:
         ignore=["max_seqlen_q", "max_seqlen_k", "fa_version", "num_splits"],
     )
     patchable("vllm.v1.attention.ops.merge_attn_states", as_cuda=True)
-    binder.operator(torch.ops._C.merge_attn_states.default, "merge", attention.merge)
+    binder.operator(torch.ops._C.merge_attn_states.default, "merge", merge)
     cache_ops = torch.ops._C_cache_ops
     binder.operator(cache_ops.concat_and_cache_mla.default, "cache_write", cache.write_latents)
     binder.operator(
@@ -65,18 +71,18 @@ def _trtllm_ragged_prefill(binder: Binder) -> None:
     )
 
 
-def _mla_decode(binder: Binder) -> None:
+def _mla_decode(binder: Binder, stand_in: StandIn) -> None:
     backend = patchable(f"{_BACKENDS}.mla.flashinfer_mla")
     shape_hints = ["qk_nope_head_dim", "qk_rope_head_dim", "max_seq_len", "max_q_len"]
     backend.trtllm_batch_decode_with_kv_cache_mla = binder.function(
         backend.trtllm_batch_decode_with_kv_cache_mla,
         "decode",
-        paged.decode,
+        stand_in,
         ignore=[*shape_hints, "backend", "workspace_buffer", "multi_ctas_kv_counter_buffer"],
     )
     backend.get_device_sm_count = lambda device: _B200_SM_COUNT
     # Left to itself, the backend allocates this on "cuda". Its pages are never touched.
-    size = backend.FLASHINFER_MLA_LSE_WORKSPACE_BUFFER_SIZE
+    size = getattr(backend, "FLASHINFER_MLA_LSE_WORKSPACE_BUFFER_SIZE", 0)
     backend._fi_workspace = torch.empty(size, dtype=torch.int8)
 
 

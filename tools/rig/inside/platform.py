@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from rig import environment, graphs
 from rig.inside import loopback
 
 DEVICE_MEMORY = 8 << 30
+# No release has all four.
+_EXTENSIONS = ("vllm._C", "vllm._C_stable_libtorch", "vllm._moe_C", "vllm._moe_C_stable_libtorch")
 
 
 class RigPlatform(Platform):  # type: ignore[misc]
@@ -28,8 +31,8 @@ class RigPlatform(Platform):  # type: ignore[misc]
     @classmethod
     def import_kernels(cls) -> None:
         ctypes.CDLL(os.environ[environment.LIBCUDA])
-        importlib.import_module("vllm._C_stable_libtorch")
-        importlib.import_module("vllm._moe_C_stable_libtorch")
+        for name in filter(find_spec, _EXTENSIONS):
+            importlib.import_module(name)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
@@ -39,7 +42,8 @@ class RigPlatform(Platform):  # type: ignore[misc]
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "rig.inside.worker.RigWorker"
         parallel.disable_custom_all_reduce = True
-        vllm_config.kernel_config.enable_jit_warmup = False
+        if hasattr(vllm_config.kernel_config, "enable_jit_warmup"):
+            vllm_config.kernel_config.enable_jit_warmup = False
         # Norms, RoPE and activations use vLLM's PyTorch forms, as they do under Inductor.
         compilation.custom_ops = ["none"]
         if compilation.compile_sizes is None:

@@ -4,15 +4,16 @@ from torch import Tensor
 
 from rig.inside.binding import Binder
 from rig.inside.modules import patchable
-from rig.leaves.injection import Call, Rows
+from rig.inside.older import sampler as older
+from rig.leaves.injection import Call, Injector, Rows
 
 
-def install(binder: Binder) -> None:
-    _top_k_top_p(binder)
+def install(binder: Binder, injector: Injector) -> None:
+    _top_k_top_p(binder, injector)
     _logprobs(binder)
 
 
-def _top_k_top_p(binder: Binder) -> None:
+def _top_k_top_p(binder: Binder, injector: Injector) -> None:
     module = patchable("vllm.v1.sample.ops.topk_topp_sampler")
     real = module.apply_top_k_top_p_triton
 
@@ -27,7 +28,8 @@ def _top_k_top_p(binder: Binder) -> None:
         call.corrupt(logits, Rows(live=range(len(logits))))
         return logits
 
-    module.apply_top_k_top_p_triton = binder.function(real, "top_k_top_p", run)
+    stand_in = older.top_k_top_p(real, injector) if older.is_present(real) else run
+    module.apply_top_k_top_p_triton = binder.function(real, "top_k_top_p", stand_in)
 
 
 def _logprobs(binder: Binder) -> None:

@@ -21,8 +21,8 @@ from vllm.v1.worker import gpu_worker
 from rig import environment, graphs
 from rig.faults import FaultFolder
 from rig.inside import interpreter, kernels, loopback
+from rig.inside.older import runners as older_runners
 from rig.inside.platform import DEVICE_MEMORY
-from rig.inside.sleep import ScribblingSleep
 from rig.leaves.injection import Injector, Step
 
 
@@ -48,8 +48,14 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
         )
         set_random_seed(self.model_config.seed)
         self.init_snapshot = SimpleNamespace(free_memory=DEVICE_MEMORY)
-        self._init_workspace_and_model_runner()
-        self._sleep_mode_backend = ScribblingSleep(self.model_runner)
+        if hasattr(self, "_init_workspace_and_model_runner"):
+            self._init_workspace_and_model_runner()
+        else:
+            self.model_runner = older_runners.create(self)
+        if self.model_config.enable_sleep_mode:
+            from rig.inside.sleep import ScribblingSleep  # whose base class is a recent one
+
+            self._sleep_mode_backend = ScribblingSleep(self.model_runner)
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
@@ -85,17 +91,21 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
     @contextlib.contextmanager
     def _maybe_get_memory_pool_context(self, tag: str) -> Iterator[None]:
         yield
-        if tag == "weights":
+        if tag == "weights" and self.model_config.enable_sleep_mode:
             self._sleep_mode_backend.note_loaded_buffers()
 
     def _current_step(self) -> Step:
+        return Step(self._serving, *self._batch_size(), warming_up=not self._warmed_up)
+
+    def _batch_size(self) -> tuple[int, int]:
+        if older_runners.is_v1(self.model_runner):
+            return older_runners.v1_batch_size(self.model_runner)
         # Read from the runner's persistent buffers, which are current under graph replay too.
         buffers = self.model_runner.input_buffers
         if self._sampling:
             # A draft model runs after the sampler, on a batch of its own.
             buffers = getattr(self.model_runner.speculator, "input_buffers", buffers)
-        tokens, longest = int(buffers.query_start_loc[-1]), int(buffers.seq_lens.max())
-        return Step(self._serving, tokens, longest, warming_up=not self._warmed_up)
+        return int(buffers.query_start_loc[-1]), int(buffers.seq_lens.max())
 
 
 def _warm_up(worker: RigWorker) -> None:

@@ -1,0 +1,48 @@
+"""The V2 model runner of 0.27, where it is the default for dense models."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.vllm.runner import OnLogits, RunnerSeams
+from nanprobe.errors import NanprobeError
+
+
+def is_present(runner: Any) -> bool:
+    return hasattr(runner, "input_buffers") and not hasattr(runner, "uses_inputs_embeds")
+
+
+class EarlyRunnerV2(RunnerSeams):
+    def require_steps(self) -> None:
+        from vllm.v1.worker.gpu.input_batch import InputBatch
+
+        super().require_steps()
+        if "num_computed_tokens_np" not in InputBatch.__dataclass_fields__:  # 0.18 and 0.20
+            raise NanprobeError(
+                "this vLLM's V2 model runner does not say how long its requests are. "
+                "Unset VLLM_USE_V2_MODEL_RUNNER"
+            )
+
+    def takes_embeddings(self) -> bool:
+        return bool(self.runner.supports_mm_inputs and self.runner.is_first_pp_rank)
+
+    def _graph_shape(self, *arguments: Any) -> Any:
+        return arguments[1]
+
+    def on_embeddings(self, probe: Callable[[Tensor | None], None]) -> None:
+        for name in ("get_mm_embeddings", "dummy_inputs_embeds"):
+            observe(self.runner.model_state, name, after=lambda result, *_, **__: probe(result))
+
+    def on_logits(self, probe: OnLogits) -> None:
+        sampling: list[bool] = []  # prompt logprobs compute logits too, for other rows
+
+        def computed(logits: Tensor, hidden_states: Tensor) -> None:
+            if sampling:
+                probe(logits, hidden_states)
+
+        observe(self.runner.get_model(), "compute_logits", after=computed)
+        observe(
+            self.runner, "sample", before=lambda *_: sampling.append(True), always=sampling.clear
+        )

@@ -1,0 +1,98 @@
+"""Where vLLM's model runner shows its steps and their tensors.
+
+Each `on_` method installs observers that call back. The runners of earlier releases are
+subclasses, in `older`.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nanprobe.engines.vllm.blocks import BlockOwners
+from nanprobe.engines.vllm.patching import observe
+from nanprobe.errors import NanprobeError
+from nanprobe.tracer.step import StepBatch
+
+# Gets a step's batch, and each request's length as the device has it.
+OnStep = Callable[[StepBatch, Tensor], None]
+OnLogits = Callable[[Tensor, Tensor], None]  # the logits, and the hidden states behind them
+
+
+class RunnerSeams:
+    step_methods: tuple[str, ...] = ("prepare_inputs",)
+
+    def __init__(self, runner: Any) -> None:
+        self.runner = runner
+
+    def require_steps(self) -> None:
+        """Without steps there are no live rows, so no site would ever see anything."""
+        names = *self.step_methods, "execute_model", "sample_tokens", "_dummy_run", "capture_model"
+        if missing := [x for x in names if not inspect.ismethod(getattr(self.runner, x, None))]:
+            raise NanprobeError(f"this vLLM's model runner has no {', '.join(missing)}")
+
+    def is_last_stage(self) -> bool:
+        return bool(self.runner.is_last_pp_rank)
+
+    def takes_embeddings(self) -> bool:
+        return bool(self.runner.uses_inputs_embeds and self.runner.is_first_pp_rank)
+
+    def on_step(self, begin: OnStep) -> None:
+        """Before each forward, dummy ones aside."""
+        owners = BlockOwners(self.runner)
+
+        def prepared(batch: Any, *arguments: Any) -> None:
+            described = _describe(batch, self._graph_shape(*arguments))
+            described.blocks = owners.freeze(batch.idx_mapping_np)
+            begin(described, batch.seq_lens)
+
+        observe(self.runner, "prepare_inputs", after=prepared)
+
+    def _graph_shape(self, *arguments: Any) -> Any:
+        """Picks it from the arguments of `prepare_inputs`."""
+        return arguments[2]
+
+    def on_embeddings(self, probe: Callable[[Tensor | None], None]) -> None:
+        for name in ("prepare_inputs_embeds", "dummy_inputs_embeds"):
+            observe(self.runner.model_state, name, after=lambda result, *_, **__: probe(result))
+
+    def on_model_output(self, probe: Callable[[Any], None]) -> None:
+        """Gives the hidden states, or what goes to the next pipeline stage."""
+
+        def executed(result: Any, *_: Any, **__: Any) -> None:
+            if getattr(result, "tensors", None):
+                probe(result)
+            elif result is None and (state := self.runner.execute_model_state) is not None:
+                probe(state.hidden_states)
+
+        observe(self.runner, "execute_model", after=executed)
+
+    def on_logits(self, probe: OnLogits) -> None:
+        # Not `compute_logits`: prompt logprobs call that again, on other rows.
+        observe(self.runner.model_state, "compute_sample_logits", after=probe)
+
+    def paged_indices(self, group: int) -> tuple[int, dict[str, Tensor]]:
+        """For a group of layers, the block size and the buffers that say whose each block is."""
+        tables, buffers = self.runner.block_tables, self.runner.input_buffers
+        return tables.block_sizes[group], {
+            "block_table": tables.input_block_tables[group],
+            "seq_lens": buffers.seq_lens,
+            "query_start_loc": buffers.query_start_loc,
+        }
+
+
+def _describe(batch: Any, shape: Any) -> StepBatch:
+    count = batch.num_reqs
+    starts = batch.query_start_loc_np[: count + 1].copy()
+    lengths = starts[1:] - starts[:-1]
+    return StepBatch(
+        request_ids=batch.req_ids[:count],
+        query_lens=lengths,
+        kv_lens=batch.num_computed_tokens_np[:count] + lengths,
+        prefilling=batch.is_prefilling_np[:count].copy(),
+        padded_tokens=batch.num_tokens_after_padding,
+        row_starts=(starts, batch.cu_num_logits_np[: count + 1].copy(), np.arange(count + 1)),
+        graph_mode=shape.cg_mode.name.lower(),
+    )

@@ -1,0 +1,121 @@
+"""Finds what was generated in an object of any of the APIs, and passes over what was sent."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nanprobe.triage.check import keys
+from nanprobe.triage.check.reply import Reply
+from nanprobe.triage.check.values import CLASS
+
+_MAX_DEPTH = 24
+_MAX_ID = 512
+_CALLERS = ("user", "system", "developer", "tool", "function", "human")
+_LIMITS = ("length", "max_tokens", "max_output_tokens")
+_STOPS = ("stop", "end_turn", "stop_sequence", "tool_calls", "tool_use")
+_HOLDERS = (*keys.CHOICES, "output", "output_ids", "meta_info", "usage")
+
+
+class Place(NamedTuple):
+    reply_id: str | None = None
+    choice: int = 0
+    choices: int = 1
+    tokens: int | None = None
+    is_reasoning: bool = False
+    depth: int = 0
+
+
+class Walk:
+    """`reply_at` gives the reply that a place belongs to, and `other` takes every other string."""
+
+    def __init__(self, reply_at: Callable[[Place], Reply], other: Callable[[str, str], None]):
+        self._reply_at, self._other = reply_at, other
+
+    def visit(self, key: str, value: Any, place: Place) -> None:
+        if key in keys.NOT_GENERATED or place.depth > _MAX_DEPTH:
+            return
+        if isinstance(value, dict):
+            self._object(key, value, place._replace(depth=place.depth + 1))
+        elif isinstance(value, list):
+            self._list(key, value, place._replace(depth=place.depth + 1))
+        elif key in keys.LOGPROBS:
+            if value is None or isinstance(value, int | float):
+                self._reply_at(place).add_logprob(value)
+        elif isinstance(value, str):
+            self._string(key, value, place)
+        elif key in keys.TOKEN_IDS and type(value) is int:
+            self._reply_at(place).add_token(value)
+
+    def _list(self, key: str, items: list[Any], place: Place) -> None:
+        if key == "messages":  # a saved conversation: all but its last turn was a prompt
+            items = items[-1:]
+        for at, item in enumerate(items):
+            if key == keys.SGLANG_LOGPROBS and isinstance(item, list) and len(item) > 1:
+                self.visit("logprob", item[0], place)
+            elif key in keys.CHOICES:
+                index = item.get("index") if isinstance(item, dict) else None
+                choice = index if type(index) is int else at
+                self.visit(key, item, place._replace(choice=choice, choices=len(items)))
+            else:
+                self.visit(key, item, place)
+
+    def _object(self, key: str, value: dict[str, Any], place: Place) -> None:
+        if _was_sent(value):
+            return
+        place = place._replace(
+            reply_id=reply_id_of(value, place.reply_id),
+            tokens=_generated_tokens(value) or place.tokens,
+            is_reasoning=place.is_reasoning or "reasoning" in str(value.get("type"))[:40],
+        )
+        if key in ("finish_reason", "incomplete_details"):  # SGLang's, and the Responses API's
+            self._finish(value.get("type") or value.get("reason"), place)
+        if value.get("tool_calls") or value.get("type") in ("tool_use", "function_call"):
+            self._reply_at(place).has_other_output = True
+        # Beside sampling parameters, text and token ids are the prompt.
+        skipped = ("text", "token_ids") if "sampling_params" in value else ()
+        for name, item in value.items():
+            if name not in skipped and (item is not None or name == "logprob"):
+                self.visit(name, item, place)
+
+    def _string(self, key: str, text: str, place: Place) -> None:
+        if key in keys.REASONING or (key in keys.ANSWER and place.is_reasoning):
+            self._reply_at(place).reasoning.add(text)
+        elif key in keys.ANSWER:
+            self._reply_at(place).answer.add(text)
+        elif key in keys.TOKENS:
+            self._reply_at(place).add_token(text)
+        elif key in keys.FINISH:
+            self._finish(text, place)
+        else:
+            self._other(key, text)
+
+    def _finish(self, reason: object, place: Place) -> None:
+        if reason in _LIMITS or reason in _STOPS:
+            reply = self._reply_at(place)
+            reply.ending = reply.ending._replace(reason="length" if reason in _LIMITS else "stop")
+
+
+def reply_id_of(value: dict[str, Any], outer: str | None) -> str | None:
+    """A batch's line has an id around the reply's, and a reply's items have ids inside it."""
+    if outer and not any(key in value for key in _HOLDERS):
+        return outer
+    holder = value["meta_info"] if isinstance(value.get("meta_info"), dict) else value
+    names = (holder.get(key) for key in keys.IDS)
+    return next((name for name in names if isinstance(name, str) and len(name) <= _MAX_ID), outer)
+
+
+def _was_sent(value: dict[str, Any]) -> bool:
+    kind = value.get(CLASS)
+    is_request = isinstance(kind, str) and kind.endswith(("Input", "Request", "Params"))
+    return is_request or value.get("role") in _CALLERS
+
+
+def _generated_tokens(value: dict[str, Any]) -> int | None:
+    """None where the count includes reasoning, which a reply may hide."""
+    usage = value.get("usage") or value.get("meta_info")
+    if not isinstance(usage, dict):
+        return None
+    details = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or usage
+    if isinstance(details, dict) and details.get("reasoning_tokens"):
+        return None
+    tokens = usage.get("completion_tokens", usage.get("output_tokens"))
+    return tokens if type(tokens) is int else None

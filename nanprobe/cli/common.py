@@ -61,7 +61,7 @@ def load_earliest(path: Path | None) -> Event:
     event = events[0]
     if event.origin.path == path and path.is_dir():
         return _with_other_ranks(event)
-    if path.is_dir():
+    if path.is_dir() or len(events) > 1:
         count = f"{len(events)} incident{'s' * (len(events) > 1)}"
         note(f"Taking the earliest origin of {count} in {path}.")
     return event

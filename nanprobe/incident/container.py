@@ -1,38 +1,81 @@
-"""Opens a snapshot file as far as its metadata, which needs no torch."""
+"""Reads a snapshot file as far as its header, which needs no torch.
 
-import contextlib
-from collections.abc import Iterator
+The safetensors library reads only files on disk, and a snapshot may lie in a bundle.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from safetensors import SafetensorError, safe_open
 
 from nanprobe.errors import IncidentError
+from nanprobe.incident.archive import open_anywhere
+from nanprobe.incident.decoding import damaged, decode, parse_json
 from nanprobe.incident.record import Record, parse_record
+from nanprobe.incident.stream import Stream
 
 RECORD_KEY = "nanprobe.record"
 SNAPSHOT_KEY = "nanprobe.snapshot"
+_MAX_HEADER_BYTES = 32 << 20
+_LENGTH_BYTES = 8
+_GIVE = "Give an incident's folder, the snapshot.safetensors in it, or a bundle."
 
 
-@contextlib.contextmanager
-def opened(path: Path, framework: str) -> Iterator[tuple[Any, dict[str, str]]]:
-    """Yield the open file and its metadata."""
-    try:
-        with safe_open(path, framework) as file:
-            metadata = file.metadata() or {}
-            if not {RECORD_KEY, SNAPSHOT_KEY} <= metadata.keys():
-                raise IncidentError(
-                    f"{path} is a safetensors file, but not one of nanprobe's. "
-                    "Give an incident's folder, or the snapshot.safetensors in it."
-                )
-            yield file, metadata
-    except (SafetensorError, OSError) as error:
-        raise IncidentError(
-            f"{path} cannot be read as a snapshot ({error}). Give an incident's folder or the "
-            "snapshot.safetensors in it, and copy it again if it was cut short."
-        ) from None
+@dataclass(frozen=True)
+class _Entry:
+    dtype: str
+    shape: list[int]
+    data_offsets: list[int]
+
+
+@dataclass(frozen=True)
+class Header:
+    record: Record
+    index: str  # JSON that says how to view the storages
+    storages: dict[str, int]  # their sizes, in the order in which they follow
+
+
+def read_header(stream: Stream) -> Header:
+    """Leaves the stream at the first storage. Their sizes add up to the rest of the file."""
+    where = str(stream.path)
+    length = _header_length(stream)
+    entries = parse_json(stream.read(length), where)
+    metadata = entries.pop("__metadata__", None) if isinstance(entries, dict) else None
+    if not isinstance(metadata, dict) or not {RECORD_KEY, SNAPSHOT_KEY} <= metadata.keys():
+        raise IncidentError(f"{where} is a safetensors file, but not one of nanprobe's. {_GIVE}")
+    texts = decode(dict[str, str], metadata, where)
+    record = parse_record(texts[RECORD_KEY], where)
+    storages, end = {}, 0
+    found = decode(dict[str, _Entry], entries, where)
+    for name, entry in sorted(found.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype != "U8" or len(entry.shape) != 1 or (size := entry.shape[0]) < 0:
+            raise damaged(where, f"{name[:80]} is not stored as flat bytes")
+        if entry.data_offsets != [end, end + size]:
+            raise damaged(where, f"the size of {name[:80]} disagrees with its place in the file")
+        storages[name], end = size, end + size
+    if (expected := _LENGTH_BYTES + length + end) != stream.size:
+        raise _no_snapshot(stream, f"it has {stream.size:,} bytes, and should have {expected:,}")
+    return Header(record, texts[SNAPSHOT_KEY], storages)
 
 
 def embedded_record(path: Path) -> Record:
-    with opened(path, "numpy") as (_, metadata):
-        return parse_record(metadata[RECORD_KEY], str(path))
+    with open_anywhere(path) as stream:
+        return read_header(stream).record
+
+
+def _header_length(stream: Stream) -> int:
+    if stream.size < _LENGTH_BYTES:
+        raise _no_snapshot(stream, "it is too short" if stream.size else "it is empty")
+    length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+    if not 0 < length < 1 << 32:
+        raise _no_snapshot(stream, "it does not begin as a safetensors file does")
+    if length > stream.size - _LENGTH_BYTES:
+        raise _no_snapshot(stream, "it ends inside its header")
+    if length > _MAX_HEADER_BYTES:
+        raise _no_snapshot(stream, f"its header is over {_MAX_HEADER_BYTES >> 20} MiB")
+    return length
+
+
+def _no_snapshot(stream: Stream, problem: str) -> IncidentError:
+    return IncidentError(
+        f"{stream.path} cannot be read as a snapshot: {problem}. {_GIVE} "
+        "Copy it again if it was cut short."
+    )

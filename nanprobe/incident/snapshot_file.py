@@ -5,6 +5,7 @@ faults that strides cause. So the file holds flat bytes, and its metadata says h
 """
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,23 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from nanprobe.incident.container import RECORD_KEY, SNAPSHOT_KEY, opened
+from nanprobe.errors import IncidentError
+from nanprobe.incident.archive import open_anywhere
+from nanprobe.incident.container import RECORD_KEY, SNAPSHOT_KEY, read_header
 from nanprobe.incident.decoding import damaged, decode, parse_json
 from nanprobe.incident.files import replacing
 from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Saved, Snapshot, Source
+from nanprobe.incident.stream import Stream
 from nanprobe.numerics.formats import DTYPES, dtype_name
 from nanprobe.numerics.strides import overlapping, span, span_bytes, strided_view
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
-# A stride of 0 lets a few bytes claim any size. Real broadcast operands stay far below this.
+# A stride of 0 lets a few bytes claim any size. Real broadcast operands stay far below these.
+_FREE_ELEMENTS = 1 << 24
+_BROADCAST_RATIO = 128  # elements for each byte
 _MAX_BROADCAST_ELEMENTS = 1 << 28
+_PIECE = 1 << 22  # bytes read at a time
 
 
 @dataclass(frozen=True)
@@ -75,21 +82,37 @@ def write_snapshot(path: Path, snapshot: Snapshot, record: Record) -> None:
 
 
 def read_snapshot(path: Path) -> Snapshot:
-    with opened(path, "pt") as (file, metadata):
-        index = decode(_Index, parse_json(metadata[SNAPSHOT_KEY], str(path)), str(path))
-        # The copy is aligned, which a slice of the mapped file need not be.
-        keys = {view.storage for view in index.tensors.values()}
-        storages = {key: file.get_tensor(key).clone() for key in keys}
+    """Every size is checked before anything is allocated. The path may lead through a bundle."""
+    with open_anywhere(path) as stream:
+        header = read_header(stream)
+        index = decode(_Index, parse_json(header.index, str(path)), str(path))
+        for name, view in index.tensors.items():
+            if problem := _problem(view, header.storages.get(view.storage)):
+                raise damaged(path, f"the tensor {name[:80]} {problem}")
+        rows = (index.live_rows, index.row_base, *index.bad_rows)
+        if not all(0 <= row < 1 << 40 for row in rows):
+            raise damaged(path, "a row number is out of range")
+        storages = {key: _read_storage(stream, size) for key, size in header.storages.items()}
     tensors = {}
     for name, view in index.tensors.items():
         data = storages[view.storage]
-        if problem := _problem(view, data):
-            raise damaged(path, f"the tensor {name} {problem}")
         tensor = strided_view(data, _DTYPES[view.dtype], view.shape, view.strides, view.offset)
         tensors[name] = Saved(tensor, **_shared(view, Saved, "tensor"))
-    if not all(0 <= row < 1 << 40 for row in (index.live_rows, *index.bad_rows)):
-        raise damaged(path, "a row number is out of range")
     return Snapshot(tensors=tensors, **_shared(index, Snapshot, "tensors"))
+
+
+def _read_storage(stream: Stream, size: int) -> torch.Tensor:
+    try:
+        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+    except RuntimeError:
+        raise IncidentError(
+            f"{stream.path} needs {stream.size >> 20:,} MiB of memory, which is not free. "
+            "Open it on a larger machine."
+        ) from None
+    memory = data.numpy().data
+    for start in range(0, size, _PIECE):
+        memory[start : start + _PIECE] = stream.read(min(_PIECE, size - start))
+    return data
 
 
 def _view_of(saved: Saved, storage: str, offset: int) -> _View:
@@ -103,22 +126,24 @@ def _shared(holder: object, kind: Any, but: str) -> dict[str, Any]:
     return {name: getattr(holder, name) for name in kind.__dataclass_fields__ if name != but}
 
 
-def _problem(view: _View, data: torch.Tensor) -> str | None:
+def _problem(view: _View, stored: int | None) -> str | None:
     if view.dtype not in _DTYPES:
-        return f"has the unknown dtype {view.dtype}"
-    if data.dtype != torch.uint8 or data.dim() != 1:
-        return "is not stored as flat bytes"
-    numbers = (view.offset, view.first_row, *view.shape, *view.strides)
+        return f"has the unknown dtype {view.dtype[:80]}"
+    if stored is None:
+        return f"lies in {view.storage[:80]}, which the file lacks"
+    numbers = [view.offset, view.first_row, view.head or 0, *view.shape, *view.strides]
     if not 1 <= len(view.shape) == len(view.strides) <= 8:
         return "does not have one stride for each of 1 to 8 axes"
+    if source := view.source:
+        numbers += [source.storage_offset, source.address_mod_256, *source.shape, *source.strides]
+        if not len(source.shape) == len(source.strides) <= 8:
+            return "has a source without one stride for each axis"
     if not all(0 <= number < 1 << 48 for number in numbers):
         return "has a size, stride or offset out of range"
     width = _DTYPES[view.dtype].itemsize
-    if view.offset % width or view.offset + span(view.shape, view.strides) * width > len(data):
+    if view.offset % width or view.offset + span(view.shape, view.strides) * width > stored:
         return "does not lie within its storage"
-    elements = 1
-    for size in view.shape:
-        elements *= max(size, 1)
-    if elements > max(len(data), _MAX_BROADCAST_ELEMENTS):
+    broadcast = min(max(_BROADCAST_RATIO * stored, _FREE_ELEMENTS), _MAX_BROADCAST_ELEMENTS)
+    if math.prod(max(size, 1) for size in view.shape) > max(stored, broadcast):
         return "claims far more elements than its storage holds"
     return None

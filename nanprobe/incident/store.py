@@ -1,24 +1,44 @@
-"""Finds the incidents at a path."""
+"""Finds the incidents at a path: a file, a bundle, or a folder with any of them below it."""
 
+import contextlib
 import os
+import stat
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nanprobe.errors import IncidentError
-from nanprobe.incident.container import embedded_record
+from nanprobe.incident.archive import Archive, enclosing_file
+from nanprobe.incident.bundle import ANALYSIS, MANIFEST, MAX_JSON_BYTES, check_manifest
+from nanprobe.incident.container import read_header
 from nanprobe.incident.files import RECORD, SNAPSHOT, TIMELINE
 from nanprobe.incident.record import Record, parse_record
+from nanprobe.incident.stream import Stream, open_on_disk, unreadable
+from nanprobe.incident.workers import WORKERS
 
-_MAX_RECORD_BYTES = 16 << 20
+_Opener = Callable[[Path], contextlib.AbstractContextManager[Stream]]
+_PASSED_OVER = (WORKERS, "__MACOSX")
+_ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
+_JSON_STARTS = (b"{", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
+_GIVE = (
+    "Give an incident's folder, a snapshot file, a bundle, or the folder that NANPROBE_DIR named "
+    "on the server."
+)
 
 
 @dataclass(frozen=True)
 class Incident:
-    """One rank's incident."""
+    """One rank's incident.
+
+    In a bundle its paths lead through the zip, as in `bug.zip/ID/timeline.h5`. Every reader in this
+    package takes such a path, and `archive.open_anywhere` gives the bytes.
+    """
 
     record: Record
     path: Path  # its folder, or a lone file
     snapshot_path: Path | None
+    timeline_path: Path | None = None
+    analysis_path: Path | None = None  # what the maker of its bundle found in the snapshot
 
 
 @dataclass
@@ -26,67 +46,112 @@ class Found:
     incidents: list[Incident] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # why each damaged one was left out
 
+    @contextlib.contextmanager
+    def skipping(self) -> Iterator[None]:
+        try:
+            yield
+        except IncidentError as error:
+            self.skipped.append(str(error))
+        except OSError as error:
+            self.skipped.append(str(unreadable(error)))
+
 
 def find_incidents(path: Path) -> Found:
-    """Open one incident, or all below a folder. Only in a folder is a damaged one skipped."""
+    """Open one incident, or all below a folder or in a zip. Only there is a damaged one skipped."""
     try:
-        if path.is_file():
-            return Found([_open_file(path)])
-        if not path.is_dir():
-            raise IncidentError(
-                f"{path} does not exist, or is not a file or folder. Give an incident's folder, "
-                "a snapshot file, or the folder that NANPROBE_DIR named on the server."
-            )
-        if _is_incident([child.name for child in path.iterdir()]):
-            return Found([_open_folder(path)])
+        if zip_path := enclosing_file(path):
+            return _open_zip(zip_path, path)
+        if not stat.S_ISDIR(path.stat().st_mode):
+            return _open_file(path)
+        if _is_incident(names := _names_in(path)):
+            return Found([_open_folder(path, names, open_on_disk)])
+    except FileNotFoundError:
+        raise IncidentError(f"{path} does not exist. {_GIVE}") from None
     except OSError as error:
-        raise IncidentError(_unreadable(error)) from None
+        raise unreadable(error) from None
     return _walk(path)
 
 
 def _walk(root: Path) -> Found:
-    found = Found()
-    for folder, children, names in os.walk(
-        root, onerror=lambda error: found.skipped.append(_unreadable(error))
-    ):
-        children.sort()
-        if _is_incident(names):
-            try:
-                found.incidents.append(_open_folder(Path(folder)))
-            except IncidentError as error:
-                found.skipped.append(str(error))
-            except OSError as error:
-                found.skipped.append(_unreadable(error))
+    """Links to folders are not followed, so a loop of them does no harm."""
+    found, zips, pending = Found(), [], [root]
+    while pending:
+        folder = pending.pop()
+        with found.skipping():
+            with os.scandir(folder) as listing:
+                entries = {entry.name: entry for entry in listing}
+            for name in sorted(entries, reverse=True):
+                if entries[name].is_dir(follow_symlinks=False):
+                    pending += [folder / name] * (name not in _PASSED_OVER)
+                elif name.lower().endswith(".zip") and not name.startswith("."):
+                    zips.append(folder / name)
+            if _is_incident(entries) and not folder.name.startswith("."):
+                found.incidents.append(_open_folder(folder, entries, open_on_disk))
+    # First, because of two copies the later one counts, and a bundle's is redacted.
+    bundled = []
+    for path in sorted(zips):
+        with found.skipping(), open_on_disk(path) as stream:
+            inside = _in_archive(Archive(stream), path)
+            bundled += inside.incidents
+            found.skipped += inside.skipped
+    return Found(bundled + found.incidents, found.skipped)
+
+
+def _open_file(path: Path) -> Found:
+    if path.name in (RECORD, TIMELINE) and RECORD in (names := _names_in(path.parent)):
+        return Found([_open_folder(path.parent, names, open_on_disk)])
+    with open_on_disk(path) as stream:
+        start, suffix = stream.file.read(8), path.suffix.lower()
+        stream.file.seek(0)
+        if start.startswith(_ZIP_STARTS) or suffix == ".zip":
+            return _open_zip(path, path)
+        if start.startswith(b"\x89HDF"):
+            raise IncidentError(f"{path} is HDF5, and a timeline alone is no incident. {_GIVE}")
+        # A snapshot begins with a length, whose upper half is zero.
+        if suffix == ".json" or (start.startswith(_JSON_STARTS) and any(start[4:])):
+            return Found([Incident(_read_record(stream), path, None)])
+        return Found([Incident(read_header(stream).record, path, path)])
+
+
+def _open_zip(zip_path: Path, wanted: Path) -> Found:
+    with open_on_disk(zip_path) as stream:
+        archive = Archive(stream)
+        found = _in_archive(archive, wanted.parent if wanted in archive.members else wanted)
+    if not found.incidents and not found.skipped:
+        raise IncidentError(f"{wanted} holds no incident, so it is not a bundle. {_GIVE}")
     return found
 
 
-def _is_incident(names: list[str]) -> bool:
+def _in_archive(archive: Archive, root: Path) -> Found:
+    """Any depth will do, since a desktop adds a folder each time that it zips."""
+    found = Found()
+    folders: dict[Path, set[str]] = {}
+    for path in archive.members:
+        if path.name == MANIFEST:
+            with archive.open(path) as stream:
+                check_manifest(stream, archive.members)
+        folders.setdefault(path.parent, set()).add(path.name)
+    for folder, names in sorted(folders.items()):
+        if _is_incident(names) and folder.is_relative_to(root):
+            with found.skipping():
+                found.incidents.append(_open_folder(folder, names, archive.open))
+    return found
+
+
+def _names_in(folder: Path) -> list[str]:
+    return os.listdir(folder)  # noqa: PTH208 - a Path for each of 10,000 is slow
+
+
+def _is_incident(names: Collection[str]) -> bool:
     return RECORD in names or SNAPSHOT in names
 
 
-def _open_folder(folder: Path) -> Incident:
-    snapshot = folder / SNAPSHOT
-    if not (folder / RECORD).is_file():
-        return Incident(embedded_record(snapshot), folder, snapshot)
-    return Incident(_read_record(folder / RECORD), folder, snapshot if snapshot.exists() else None)
+def _open_folder(folder: Path, names: Collection[str], opener: _Opener) -> Incident:
+    with opener(folder / (RECORD if RECORD in names else SNAPSHOT)) as stream:
+        record = _read_record(stream) if RECORD in names else read_header(stream).record
+    others = (folder / name if name in names else None for name in (SNAPSHOT, TIMELINE, ANALYSIS))
+    return Incident(record, folder, *others)
 
 
-def _open_file(path: Path) -> Incident:
-    if path.name in (RECORD, TIMELINE) and (path.parent / RECORD).exists():
-        return _open_folder(path.parent)
-    if path.suffix.lower() == ".json":
-        return Incident(_read_record(path), path, None)
-    return Incident(embedded_record(path), path, path)
-
-
-def _read_record(path: Path) -> Record:
-    if path.stat().st_size > _MAX_RECORD_BYTES:
-        raise IncidentError(f"{path} is over 16 MiB, so it is not a record that nanprobe wrote.")
-    return parse_record(path.read_bytes(), str(path))
-
-
-def _unreadable(error: OSError) -> str:
-    return (
-        f"{error.filename} cannot be read ({error.strerror}). "
-        "Incidents are private to the server's user: run as that user, or copy them."
-    )
+def _read_record(stream: Stream) -> Record:
+    return parse_record(stream.read_all(MAX_JSON_BYTES), str(stream.path))

@@ -83,7 +83,7 @@ def test_somebody_elses_safetensors(tmp_path):
         ({"shape": [1 << 40, 4, 192], "strides": [0, 192, 1]}, "far more elements"),
         ({"strides": [1]}, "one stride for each"),
         ({"dtype": "os.system"}, "unknown dtype"),
-        ({"storage": "absent"}, "cannot be read"),
+        ({"storage": "absent"}, "which the file lacks"),
     ],
 )
 def test_a_view_that_lies(tmp_path, change, cause):

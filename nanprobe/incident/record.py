@@ -59,6 +59,7 @@ class Repeat:
     step: int
     time: str
     requests: list[Request]  # the affected ones
+    batch_size: int = 0  # all of the step's requests; 0 if that is not known
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Binder:
     """
 
     def __init__(self, injector: Injector, current_site: Callable[[], Site]) -> None:
-        self._injector = injector
+        self.injector = injector
         self._current_site = current_site
         # A library takes its kernels away again when it is collected.
         self._libraries: list[torch.library.Library] = []
@@ -54,7 +54,7 @@ class Binder:
                 given = {**absent, **arguments}
                 return stand_in(call, *(_value(parameter, given) for parameter in wanted))
 
-            return self._injector.run(leaf, site, arguments, body)
+            return self.injector.run(leaf, site, arguments, body)
 
         def entry(*args: Any, **kwargs: Any) -> Any:
             bound = real.bind(*args, **kwargs)

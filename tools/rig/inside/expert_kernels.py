@@ -76,6 +76,7 @@ def _marlin_experts(binder: Binder) -> None:
 def _nvfp4_experts(binder: Binder) -> None:
     experts = patchable(f"{_LAYERS}.fused_moe.experts.trtllm_nvfp4_moe", as_cuda=True)
     experts.has_flashinfer_trtllm_fused_moe = lambda: True
+    older.accept_any_width(experts.TrtLlmNvFp4ExpertsBase)
     # The experts class passes this as a `device=`, where an integer would mean a GPU.
     patchable("torch.accelerator").current_device_index = lambda: "cpu"
     binder.operator(torch.ops._C.scaled_fp4_quant.out, "fp4_quantize", moe_nvfp4.quantize_input)

@@ -32,7 +32,7 @@ def install(model_config: Any, injector: Injector) -> Binder:
     else:
         _ordinary_attention(binder)
     expert_kernels.install(model_config, binder)
-    sampler_kernels.install(binder, injector)
+    sampler_kernels.install(binder)
     return binder
 
 

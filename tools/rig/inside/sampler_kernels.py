@@ -5,15 +5,15 @@ from torch import Tensor
 from rig.inside.binding import Binder
 from rig.inside.modules import patchable
 from rig.inside.older import sampler as older
-from rig.leaves.injection import Call, Injector, Rows
+from rig.leaves.injection import Call, Rows
 
 
-def install(binder: Binder, injector: Injector) -> None:
-    _top_k_top_p(binder, injector)
+def install(binder: Binder) -> None:
+    _top_k_top_p(binder)
     _logprobs(binder)
 
 
-def _top_k_top_p(binder: Binder, injector: Injector) -> None:
+def _top_k_top_p(binder: Binder) -> None:
     module = patchable("vllm.v1.sample.ops.topk_topp_sampler")
     real = module.apply_top_k_top_p_triton
 
@@ -28,7 +28,7 @@ def _top_k_top_p(binder: Binder, injector: Injector) -> None:
         call.corrupt(logits, Rows(live=range(len(logits))))
         return logits
 
-    stand_in = older.top_k_top_p(real, injector) if older.is_present(real) else run
+    stand_in = older.top_k_top_p(real, binder.injector) if older.is_present(real) else run
     module.apply_top_k_top_p_triton = binder.function(real, "top_k_top_p", stand_in)
 
 

@@ -28,11 +28,17 @@ def watch_lookup(module: Any, function_name: str, pools_rows: bool = False) -> N
 
     @functools.wraps(lookup)
     def watched(layer_name: str) -> Any:
-        index = re.search(r"(?:^|\.)(\d+)\.", layer_name)
-        _thread.site = Site(int(index[1]) if index else None, _own_rows() if pools_rows else None)
-        return lookup(layer_name)
+        found = lookup(layer_name)
+        # An MoE may ask for the next layer in order, and not for one by name.
+        enter(getattr(found, "layer_name", layer_name), pools_rows)
+        return found
 
     setattr(module, function_name, watched)
+
+
+def enter(layer_name: str, pools_rows: bool = False) -> None:
+    index = re.search(r"(?:^|\.)(\d+)\.", layer_name)
+    _thread.site = Site(int(index[1]) if index else None, _own_rows() if pools_rows else None)
 
 
 def _own_rows() -> slice | None:

@@ -26,3 +26,9 @@ def triton_module() -> Any:
     patchable(f"{_MOE}.oracle.unquantized", as_cuda=True)
     patchable(f"{_MOE}.unquantized_fused_moe_method", as_cuda=True)
     return patchable(f"{_MOE}.fused_moe")
+
+
+def accept_any_width(experts: Any) -> None:
+    """0.18 asks for a hidden size that is a multiple of 512, and cannot yet pad the rig's."""
+    if runner_module():
+        experts._supports_shape = staticmethod(lambda hidden_dim: True)

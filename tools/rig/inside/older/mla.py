@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.forward_context import get_forward_context
 
+from rig.inside import sites
 from rig.inside.modules import patchable
 from rig.inside.older.host_memory import OnTheHost, on_the_host
 from rig.leaves import attention, paged
@@ -31,7 +33,20 @@ def bound_prefill_module() -> Any:
     if not hasattr(layer, "use_trtllm_ragged_deepseek_prefill"):
         return None
     layer.has_flashinfer = lambda: True  # which otherwise looks for a CUDA compiler
+    _place_cache_writes(layer.MLAAttentionImpl)
     return layer
+
+
+def _place_cache_writes(impl: Any) -> None:
+    """These releases' write finds its layer without the look-up that the rig watches."""
+    write = impl.do_kv_cache_update
+
+    def placed(self: Any, *args: Any) -> None:
+        layers = get_forward_context().no_compile_layers
+        sites.enter(next(name for name in layers if getattr(layers[name], "impl", None) is self))
+        write(self, *args)
+
+    impl.do_kv_cache_update = placed
 
 
 def merge_stand_in() -> Callable[..., None]:

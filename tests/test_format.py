@@ -8,10 +8,11 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nanprobe.incident.container import embedded_record
 from nanprobe.incident.snapshot import Saved, Snapshot
-from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot
+from nanprobe.incident.snapshot_file import read_snapshot, snapshot_size, write_snapshot
 from nanprobe.incident.store import find_incidents
 from nanprobe.incident.timeline import read_timeline
 from nanprobe.numerics.formats import DTYPES
@@ -96,3 +97,6 @@ def test_strides_and_aliasing_survive_the_file(tmp_path, dtype):
         distance = tensors[name].data_ptr() - tensors["left"].data_ptr()
         assert read[name].data_ptr() - read["left"].data_ptr() == distance
     assert find_incidents(path).incidents[0].snapshot_path == path
+    stored = load_file(path)  # the library's own reader
+    assert sum(map(len, stored.values())) == snapshot_size(snapshot)
+    assert any(torch.equal(data[-50:], memory[-50:]) for data in stored.values())

@@ -1,9 +1,10 @@
-"""Reads a snapshot file as far as its header, which needs no torch.
+"""The header of a snapshot file, which needs no torch.
 
 The safetensors library reads only files on disk, and a snapshot may lie in a bundle.
 """
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from nanprobe.errors import IncidentError
@@ -31,6 +32,17 @@ class Header:
     record: Record
     index: str  # JSON that says how to view the storages
     storages: dict[str, int]  # their sizes, in the order in which they follow
+
+
+def header_bytes(header: Header) -> bytes:
+    metadata = {RECORD_KEY: header.record.to_json(), SNAPSHOT_KEY: header.index}
+    entries: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, size in header.storages.items():
+        entries[name] = asdict(_Entry("U8", [size], [end, end := end + size]))
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # aligns what follows
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
 def read_header(stream: Stream) -> Header:

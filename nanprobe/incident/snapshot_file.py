@@ -6,16 +6,16 @@ faults that strides cause. So the file holds flat bytes, and its metadata says h
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from nanprobe.errors import IncidentError
 from nanprobe.incident.archive import open_anywhere
-from nanprobe.incident.container import RECORD_KEY, SNAPSHOT_KEY, read_header
+from nanprobe.incident.container import Header, header_bytes, read_header
 from nanprobe.incident.decoding import damaged, decode, parse_json
 from nanprobe.incident.files import replacing
 from nanprobe.incident.record import Record
@@ -29,7 +29,7 @@ _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
 _FREE_ELEMENTS = 1 << 24
 _BROADCAST_RATIO = 128  # elements for each byte
 _MAX_BROADCAST_ELEMENTS = 1 << 28
-_PIECE = 1 << 22  # bytes read at a time
+_PIECE = 1 << 22  # bytes at a time
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,31 @@ class _Index:
     scalars: dict[str, Any] = field(default_factory=dict)
 
 
+def snapshot_size(snapshot: Snapshot) -> int:
+    """The bytes of its tensors, which is nearly all of its file."""
+    return sum(map(len, _storages(snapshot)[0].values()))
+
+
 def write_snapshot(path: Path, snapshot: Snapshot, record: Record) -> None:
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines(snapshot_pieces(snapshot, record))
+
+
+def snapshot_pieces(snapshot: Snapshot, record: Record) -> Iterator[bytes | memoryview]:
+    """The file's bytes, with no tensor copied. safetensors' own writer copies under the GIL."""
+    storages, places = _storages(snapshot)
+    views = {name: _view_of(saved, *places[name]) for name, saved in snapshot.tensors.items()}
+    index = _Index(tensors=views, **_shared(snapshot, Snapshot, "tensors"))
+    # A scalar that is not finite, such as a broken scale, is written as a string.
+    text = json.dumps(json.loads(json.dumps(asdict(index)), parse_constant=str))
+    yield header_bytes(Header(record, text, {key: len(data) for key, data in storages.items()}))
+    for data in storages.values():
+        memory = data.cpu().numpy().data
+        yield from (memory[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+
+
+def _storages(snapshot: Snapshot) -> tuple[dict[str, torch.Tensor], dict[str, tuple[str, int]]]:
+    """Flat bytes, and where in them each tensor starts."""
     spans = {name: span_bytes(saved.tensor) for name, saved in snapshot.tensors.items()}
     ranges = {name: (data.data_ptr(), data.data_ptr() + len(data)) for name, data in spans.items()}
     storages: dict[str, torch.Tensor] = {}
@@ -70,15 +94,7 @@ def write_snapshot(path: Path, snapshot: Snapshot, record: Record) -> None:
             (stop - start + lead,), (1,), first.storage_offset() - lead
         )
         places |= {name: (key, ranges[name][0] - start + lead) for name in names}
-    views = {name: _view_of(saved, *places[name]) for name, saved in snapshot.tensors.items()}
-    index = _Index(tensors=views, **_shared(snapshot, Snapshot, "tensors"))
-    metadata = {
-        RECORD_KEY: record.to_json(),
-        # A scalar that is not finite, such as a broken scale, is written as a string.
-        SNAPSHOT_KEY: json.dumps(json.loads(json.dumps(asdict(index)), parse_constant=str)),
-    }
-    with replacing(path) as temporary:
-        save_file(storages, temporary, metadata)
+    return storages, places
 
 
 def read_snapshot(path: Path) -> Snapshot:

@@ -1,17 +1,34 @@
 """Reads and writes `timeline.h5`: the steps that led up to an incident."""
 
+import io
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 from numpy.typing import NDArray
 
-from nanprobe.incident.decoding import damaged
+from nanprobe.errors import IncidentError
+from nanprobe.incident import timeline_decoder
+from nanprobe.incident.archive import open_anywhere
+from nanprobe.incident.decoding import too_new
 from nanprobe.incident.files import replacing
 from nanprobe.incident.record import FORMAT_VERSION
 
 Table = dict[str, NDArray[Any]]
+_MAX_BYTES = 256 << 20
+_WAIT_SECONDS = 120  # for a system on which the decoder cannot limit its own processor time
+_INTEGER, _NUMBER, _TEXT = "iu", "iuf", "U"  # numpy's kinds
+_REQUIRED = {
+    "steps": {"step": _INTEGER, "time": _NUMBER},
+    "sites": {"name": _TEXT, "kind": _TEXT, "layer": _INTEGER},
+    "events": {"step": _INTEGER, "time": _NUMBER, "name": _TEXT, "detail": _TEXT},
+    "activity": {"peak": _NUMBER, "order": _INTEGER},
+}
 
 
 @dataclass(frozen=True)
@@ -24,27 +41,75 @@ class Timeline:
     activity: Table  # each is steps by sites
 
 
-def write_timeline(path: Path, timeline: Timeline) -> None:
-    # Network file systems often refuse HDF5's lock, and nobody else knows the temporary name.
-    with replacing(path) as temporary, h5py.File(temporary, "w", locking=False) as file:
+def timeline_bytes(timeline: Timeline) -> bytes:
+    """Built in memory, because h5py holds the GIL while it waits for a disk."""
+    with h5py.File(image := io.BytesIO(), "w") as file:
         file.attrs["format_version"] = FORMAT_VERSION
         for group, table in vars(timeline).items():
             for name, column in table.items():
                 is_text = column.dtype.kind == "U"
                 data = column.astype(h5py.string_dtype()) if is_text else column
-                file.create_dataset(f"{group}/{name}", data=data)
+                file.create_dataset(f"{group}/{name}", data=data, track_times=False)
+    return image.getvalue()
+
+
+def write_timeline(path: Path, timeline: Timeline) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(timeline_bytes(timeline))
 
 
 def read_timeline(path: Path) -> Timeline:
+    """The path may lead through a bundle."""
+    with open_anywhere(path) as stream:
+        image = stream.read_all(_MAX_BYTES)
+    tables: dict[str, Table] = {group: {} for group in _REQUIRED}
+    with np.load(io.BytesIO(_decode(path, image)), allow_pickle=False) as columns:
+        if (version := int(columns["format_version"])) > FORMAT_VERSION:
+            raise too_new(path, version, FORMAT_VERSION)
+        for group, _, name in (key.partition("/") for key in columns):
+            if group in tables:
+                tables[group][name] = columns[f"{group}/{name}"]
+    if problem := _problem(tables):
+        raise _refusal(path, problem)
+    return Timeline(**tables)
+
+
+def _decode(path: Path, image: bytes) -> bytes:
+    # As a script, so that it runs however nanprobe came to be importable.
+    command = [sys.executable, "-P", timeline_decoder.__file__, str(FORMAT_VERSION)]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread reserves memory
     try:
-        with h5py.File(path, "r", locking=False) as file:
-            return Timeline(*(_table(file[name]) for name in Timeline.__dataclass_fields__))
-    except (OSError, KeyError) as error:
-        raise damaged(path, error) from None
+        done = subprocess.run(
+            command, input=image, capture_output=True, env=environment, timeout=_WAIT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise _refusal(path, "reading it did not end") from None
+    if done.returncode < 0:
+        raise _refusal(path, "the HDF5 library crashed or ran out of time on it")
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").strip().splitlines() or ["it is damaged"]
+        raise _refusal(path, lines[-1][:300])
+    return done.stdout
 
 
-def _table(group: Any) -> Table:
-    return {
-        name: data.asstr()[()].astype(str) if h5py.check_string_dtype(data.dtype) else data[()]
-        for name, data in group.items()
-    }
+def _problem(tables: dict[str, Table]) -> str | None:
+    for group, columns in _REQUIRED.items():
+        for name, kinds in columns.items():
+            if name not in tables[group]:
+                return f"it lacks {group}/{name}"
+            if tables[group][name].dtype.kind not in kinds:
+                return f"{group}/{name} has the wrong type"
+    lengths = {group: tables[group][next(iter(names))].size for group, names in _REQUIRED.items()}
+    for group, columns in _REQUIRED.items():
+        shape = (lengths["steps"], lengths["sites"]) if group == "activity" else (lengths[group],)
+        for name in columns:
+            if tables[group][name].shape != shape:
+                return f"the size of {group}/{name} disagrees with the rest"
+    return None
+
+
+def _refusal(path: Path, problem: str) -> IncidentError:
+    return IncidentError(
+        f"{path} cannot be read as a timeline: {problem}. "
+        "Copy it again, or remove it to go on without it."
+    )

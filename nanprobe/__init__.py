@@ -12,9 +12,10 @@ from nanprobe.errors import NanprobeError
 if TYPE_CHECKING:
     import torch
 
+    from nanprobe.api import Incident, Operand, open_incident
     from nanprobe.tracer.attach import Attachment
 
-__all__ = ["NanprobeError", "attach"]
+__all__ = ["Incident", "NanprobeError", "Operand", "attach", "open_incident"]
 __version__ = "0.1.0"
 
 
@@ -31,3 +32,13 @@ def attach(
     from nanprobe.tracer.attach import Attachment
 
     return Attachment(model, directory, level)
+
+
+if not TYPE_CHECKING:  # a checker would take any name for an attribute
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'nanprobe' has no attribute {name!r}")
+        from nanprobe import api
+
+        return getattr(api, name)

@@ -1,37 +1,98 @@
 """`nanprobe replay`."""
 
+import traceback
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
+from safetensors import SafetensorError
 
 from nanprobe.cli import common
-from nanprobe.reports import terminal
+from nanprobe.errors import NanprobeError
+from nanprobe.incident.record import Record
+
+if TYPE_CHECKING:
+    from nanprobe.incident.snapshot import Snapshot
+
+# As `git bisect run` reads them.
+_CANNOT_RUN = 125
+_STATUS = {"not_reproduced": 0, "reproduced": 1, "unavailable": _CANNOT_RUN}
 
 
 @click.command()
 @common.path_argument
+@click.option(
+    "--repeat",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="N",
+    help="Run the kernel N times, to tell a steady fault from a race.",
+)
+@click.option("--backend", metavar="NAME", help="Try this kernel too, on the same operands.")
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Exit 1 if the kernel (or --backend) fails, 0 if not, and 125 if it cannot run.",
+)
+@click.option(
+    "--script",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Also write a script that runs the kernel without nanprobe, and its operands beside it.",
+)
+@common.force_option
 @common.json_option
-def replay(path: Path | None, as_json: bool) -> None:
-    """Run the saved operands through a float32 reference, on the CPU."""
-    incident = common.load_earliest(path).origin
+def replay(path: Path | None, check: bool, **options: Any) -> None:
+    """Run the saved operands through a reference, the real kernel and what-ifs."""
+    try:
+        verdict = _replay(path, **options)
+    except Exception as error:
+        if isinstance(error, NanprobeError) or not check:
+            raise
+        traceback.print_exc()  # Python's own status, 1, would read as "reproduced"
+        verdict = "unavailable"
+    if check:
+        raise SystemExit(_STATUS[verdict])
 
-    from rich.console import Console
-    from rich.progress import Progress
+
+def _replay(
+    path: Path | None,
+    repeat: int,
+    backend: str | None,
+    script: Path | None,
+    force: bool,
+    as_json: bool,
+) -> str:
+    incident = common.load_earliest(path).origin
 
     from nanprobe import replay as replayer
     from nanprobe.incident.snapshot_file import read_snapshot
+    from nanprobe.reports.replay import print_replay, progress_bar
 
     snapshot = read_snapshot(incident.snapshot_path) if incident.snapshot_path else None
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Running the reference", total=None)
-        result = replayer.replay(
-            incident.record,
-            snapshot,
-            lambda done, total: bar.update(task, completed=done, total=total),
-        )
+    if script:  # first, since a kernel may take the process down
+        _write_script(script, force, incident.record, snapshot, backend)
+    with progress_bar("Replaying") as show:
+        result = replayer.replay(incident.record, snapshot, show, repeat=repeat, backend=backend)
     if as_json:
         common.print_json(asdict(result))
     else:
-        terminal.print_replay(incident.record, result)
+        print_replay(incident.record, result)
+    return (result.backend or result.native_details).verdict
+
+
+def _write_script(
+    path: Path, force: bool, record: Record, snapshot: "Snapshot | None", backend: str | None
+) -> None:
+    from nanprobe.replay.script import operands_path, write_script
+
+    common.refuse_overwrite(path, force)
+    common.refuse_overwrite(operands := operands_path(path), force)
+    if snapshot is None:
+        raise NanprobeError("This incident has no snapshot, so no script can be written.")
+    try:
+        write_script(path, record, snapshot, backend)
+    except (OSError, SafetensorError) as error:
+        raise NanprobeError(f"{path} or its operands cannot be written ({error}).") from None
+    common.note(f"Wrote {path}, and its operands to {operands}. They hold the snapshot's data.")

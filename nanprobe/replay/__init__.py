@@ -1,64 +1,105 @@
 """Runs a snapshot's operands again, and says what that shows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import contextlib
+from dataclasses import replace
 
 from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.incident.summary import describe_site
+from nanprobe.reference.base import UnavailableError
+from nanprobe.replay import launching, native, trials, what_ifs
 from nanprobe.replay.compare import Comparison, compare
+from nanprobe.replay.conclusion import conclude
+from nanprobe.replay.native.release import differences
+from nanprobe.replay.result import KernelRun, Replay
+from nanprobe.replay.trials import Baseline, Progress
 
-
-@dataclass(frozen=True)
-class Replay:
-    """Its fields are the keys of `nanprobe replay --json`."""
-
-    id: str
-    reference: str
-    native: str
-    conclusion: str
-    native_reason: str
-    reference_details: Comparison
-    what_if: list[dict[str, object]] = field(default_factory=list)
+__all__ = ["Replay", "replay"]
 
 
 def replay(
-    record: Record, snapshot: Snapshot | None, progress: Callable[[int, int], None]
+    record: Record,
+    snapshot: Snapshot | None,
+    progress: Progress,
+    *,
+    repeat: int = 1,
+    backend: str | None = None,
 ) -> Replay:
-    """`progress` is given the rows done and the rows in all."""
+    """`progress` is given the work done and the work in all, afresh for each phase."""
     if snapshot is None:
-        reason = " ".join(["this incident has no snapshot.", *record.snapshot.notes])
-        comparison = Comparison("unavailable", reason.removesuffix("."))
-    else:
-        comparison = compare(snapshot, progress)
-    return Replay(
+        return _without_snapshot(record, backend)
+    other = native.named_kernel(backend, snapshot.operation) if backend else None
+    comparison = compare(snapshot, progress)
+    run, failing = run_kernel(None, record, snapshot, repeat, progress)
+    # Before the what-ifs, since a crash in one of those may leave the GPU unusable.
+    other_run = run_kernel(other, record, snapshot, repeat, progress)[0] if other else None
+    baselines = [each for each in (failing, run_reference(snapshot, comparison)) if each]
+    tried, stopped_failing = what_ifs.try_all(record, snapshot, baselines, progress)
+    if stopped_failing:
+        run = replace(run, runs=run.runs + 1)
+    has_run = any(each and (each.runs or each.crashed) for each in (run, other_run))
+    result = Replay(
         id=record.id,
         reference=comparison.verdict,
-        native="unavailable",
-        conclusion=_conclude(record, comparison),
-        native_reason="replay runs the reference only, not the GPU kernel",
+        native=run.verdict,
+        conclusion="",
+        native_reason=run.reason,
         reference_details=comparison,
+        native_details=run,
+        what_if=tried,
+        backend=other_run,
+        versions_differ=differences(record) if has_run else [],
     )
+    return replace(result, conclusion=conclude(record, result))
 
 
-def _conclude(record: Record, comparison: Comparison) -> str:
-    if comparison.verdict == "unavailable":
-        return f"The reference cannot run, because {comparison.reason}."
-    if record.cause in ("bad_input", "bad_weight", "cache"):
-        too = "is non-finite too" if comparison.verdict == "non_finite" else "is finite"
-        where = "at the weights" if record.cause == "bad_weight" else "upstream of this site"
-        return f"The reference {too}. The operands were already bad, so look {where}."
-    if comparison.verdict == "non_finite":
-        return (
-            f"The reference is non-finite too, from {comparison.first_bad_stage} on, so these "
-            "operands have no finite result in float32. The kernel may be innocent."
-        )
-    if comparison.beyond_range:
-        return (
-            f"The reference is finite in float32, but its {comparison.beyond_range} is beyond the "
-            "range of the kernel's dtype. This is an overflow, which a wider dtype would avoid."
-        )
-    return (
-        "The reference is finite on the same operands, so the kernel is at fault: "
-        f"{describe_site(record.origin)}."
+def run_kernel(
+    kernel: native.Kernel | None,
+    record: Record,
+    snapshot: Snapshot,
+    repeat: int,
+    progress: Progress | None,
+) -> tuple[KernelRun, Baseline | None]:
+    """By default, the kernel that was recorded. The baseline is None unless it fails."""
+    try:
+        kernel = kernel or native.recorded_kernel(record, snapshot.operation)
+        runner = launching.Native(kernel, record, repeat, progress)
+        runner.find_device()  # before the work of rebuilding
+        whole, notes = launching.at_full_size(record, snapshot)
+        outcome = runner.run(whole)
+    except UnavailableError as error:
+        crashed = isinstance(error, launching.CrashError)
+        return KernelRun("unavailable", kernel.name if kernel else None, str(error), crashed), None
+    run = KernelRun(
+        "reproduced" if outcome.failures else "not_reproduced",
+        kernel.name,
+        runs=outcome.runs,
+        failures=outcome.failures,
+        flag=kernel.flag,
+        notes=notes + outcome.notes,
+    )
+    return run, Baseline(runner, whole, outcome) if outcome.failures else None
+
+
+def run_reference(snapshot: Snapshot, comparison: Comparison | None = None) -> Baseline | None:
+    """None unless the reference fails. A `comparison` may already show that it does not."""
+    if comparison and comparison.verdict != "non_finite" and not comparison.beyond_range:
+        return None
+    with contextlib.suppress(UnavailableError):
+        if (outcome := (runner := trials.Reference()).run(snapshot)).failures:
+            return Baseline(runner, snapshot, outcome)
+    return None
+
+
+def _without_snapshot(record: Record, backend: str | None) -> Replay:
+    reason = " ".join(["this incident has no snapshot.", *record.snapshot.notes]).removesuffix(".")
+    run = KernelRun("unavailable", reason=reason)
+    return Replay(
+        id=record.id,
+        reference="unavailable",
+        native="unavailable",
+        conclusion=f"Nothing can be replayed, because {reason}.",
+        native_reason=reason,
+        reference_details=Comparison("unavailable", reason),
+        native_details=run,
+        backend=run if backend else None,
     )

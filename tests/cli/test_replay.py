@@ -16,6 +16,7 @@ from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot
 from tests.helpers import GOLDEN, cli_json
 
 SNAPSHOT = GOLDEN / "snapshot.safetensors"
+needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the real kernel would run")
 
 
 @given(
@@ -44,12 +45,13 @@ def test_prefill_agrees_with_torchs_own_attention(lengths, causal, key_heads):
     torch.testing.assert_close(output, torch.cat(expected), atol=1e-5, rtol=1e-4)
 
 
+@needs_no_gpu
 def test_the_fixed_keys():
     replay = cli_json("replay", GOLDEN)
-    assert (replay["reference"], replay["native"], replay["what_if"]) == (
-        "finite",
-        "unavailable",
-        [],
+    assert replay["reference"] == "finite"
+    assert replay["native"] == "unavailable"
+    assert {each["name"]: each["cures"] for each in replay["what_if"]} == dict.fromkeys(
+        ["contiguous", "request_alone"]
     )
     assert "the kernel is at fault" in replay["conclusion"]
 

@@ -1,0 +1,66 @@
+"""Rebuilds a paged KV cache around the pages that were kept, each at its physical id."""
+
+import itertools
+
+import torch
+
+from nanprobe.incident.snapshot import Snapshot
+from nanprobe.numerics.formats import FLOATS
+from nanprobe.reference.base import UnavailableError, operand
+from nanprobe.replay.native.call import Call, integer, require_bounds
+
+
+def add_cache(call: Call, snapshot: Snapshot) -> None:
+    """The cache ends with the last block that the table names. No other block is written."""
+    pages, table = operand(snapshot, "kv_cache"), operand(snapshot, "block_table").tensor
+    if pages.tensor.dtype not in FLOATS:
+        raise UnavailableError("the KV cache mixes number formats, which these kernels do not read")
+    ids = operand(snapshot, "block_ids").tensor.tolist()
+    blocks = pages.source.shape[0] if pages.source else max(ids) + 1
+    lengths, size = operand(snapshot, "seq_lens").tensor, integer(snapshot, "page_size")
+    count = len(query_starts(snapshot)) - 1
+    table, lengths = table[:count], lengths[:count]
+    is_live = torch.arange(table.shape[1]) * size < lengths[:, None]
+    is_valid = (table >= 0) & (table < blocks)
+    if (is_live & ~is_valid).any() or int(lengths.max()) > table.shape[1] * size:
+        raise UnavailableError("the block table points outside the cache, so a kernel would too")
+    if missing := set(table[is_live].tolist()) - set(ids):
+        call.notes.append(f"Zeros stand for {len(missing):,} KV pages that were not kept.")
+    strides = pages.source.strides if pages.source else [*pages.tensor.stride()]
+    if len(strides) != pages.tensor.dim():
+        raise UnavailableError("the cache's strides do not fit its pages")
+    call.add_scattered("kv_cache", pages, ids, [0, *table[is_valid].unique().tolist()], strides)
+
+
+def query_starts(snapshot: Snapshot) -> list[int]:
+    """Of the requests that have rows. The index buffers may have room for more."""
+    rows = len(operand(snapshot, "output").tensor)
+    starts = require_bounds(snapshot, "query_start_loc", rows)
+    starts = starts[: max(starts.index(starts[-1]), 1) + 1]
+    held = (len(operand(snapshot, name).tensor) for name in ("seq_lens", "block_table"))
+    if min(held) < len(starts) - 1:
+        raise UnavailableError("some requests have no length or no block table")
+    return starts
+
+
+def longest_query(starts: list[int]) -> int:
+    return max(stop - start for start, stop in itertools.pairwise(starts))
+
+
+def add_table_for_each_row(call: Call, snapshot: Snapshot, causal: bool) -> None:
+    """For a kernel that takes one query for each entry. Padding rows have no keys."""
+    starts = torch.tensor(query_starts(snapshot))
+    rows = torch.arange(len(operand(snapshot, "output").tensor))
+    owners = torch.searchsorted(starts[1:], rows, right=True).clamp(max=len(starts) - 2)
+    is_padding = rows >= starts[-1]
+    table, lengths = (operand(snapshot, name).tensor for name in ("block_table", "seq_lens"))
+    later = (starts[owners + 1] - 1 - rows).to(lengths.dtype) * causal
+    call.add("block_table", table[owners].masked_fill(is_padding[:, None], 0))
+    call.add("seq_lens", (lengths[owners] - later).clamp(min=0).masked_fill(is_padding, 0))
+
+
+def add_table_for_each_request(call: Call, snapshot: Snapshot) -> None:
+    count = len(query_starts(snapshot)) - 1
+    call.add("query_start_loc", operand(snapshot, "query_start_loc").tensor[: count + 1])
+    for name in ("block_table", "seq_lens"):
+        call.add(name, operand(snapshot, name).tensor[:count])

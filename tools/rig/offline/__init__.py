@@ -29,11 +29,11 @@ class Offline(EngineProcess):
         assert self._connection is not None, "start it in a `with` statement"
         command = [str(each) for each in arguments]
         self.plant(*faults)
-        self._connection.send((command, str(Path.cwd())))
-        if not self._connection.poll(self._timeout):
-            self.stop()
-            raise self._failure(f"the command did not end in {self._timeout} s")
         try:
+            self._connection.send((command, str(Path.cwd())))
+            if not self._connection.poll(self._timeout):
+                self.stop()
+                raise self._failure(f"the command did not end in {self._timeout} s")
             status = self._connection.recv()
         except (EOFError, ConnectionError):
             raise self._failure("the rig's process died") from None

@@ -58,5 +58,5 @@ def install(injector: Injector) -> Binder:
     swap("flashinfer.fused_moe", "trtllm_fp4_block_scale_moe", "moe", moe_nvfp4.route_and_run)
     routed = ("moe", moe_nvfp4.run_routed, ["top_k", "n_group", "routing_method_type"])
     swap("flashinfer.fused_moe", "trtllm_fp4_block_scale_routed_moe", *routed)
-    sampler_kernels.install(binder, injector)
+    sampler_kernels.install(binder)
     return binder

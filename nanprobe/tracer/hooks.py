@@ -20,7 +20,7 @@ from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.errors import log_failure
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics.formats import FLOATS, non_finite
-from nanprobe.tracer import modules
+from nanprobe.tracer import functions, modules
 from nanprobe.tracer.site import Site
 
 _Call = tuple[str, torch.Tensor | None, torch.Tensor]  # a module's path, input and output
@@ -67,6 +67,7 @@ class ModuleHooks:
             type(each.module).__name__,
             "linear" if each.kind == "linear" else "module",
             OperandTable(()),
+            scalars={"function": functions.describe(each.module)},
             weights=lambda _: _state(each.module),
             expects_poison=each.reads_cache,
             refine=functools.partial(self._innermost, each.path),
@@ -121,7 +122,7 @@ class ModuleHooks:
                     tensors["input"] = dataclasses.replace(given, role="input", masked=masked)
                 rows = bad.reshape(len(bad), -1).any(1).nonzero()[:, 0] + saved.first_row
                 site, live = self._by_path[inner], saved.first_row + len(bad)
-                return site, Snapshot(site.operation, tensors, {}, live, rows.tolist())
+                return site, Snapshot(site.operation, tensors, site.scalars, live, rows.tolist())
         omitted = [name for name in snapshot.omitted if ":" not in name]
         # Any of these may be an attention mask, or hold one.
         tensors = {

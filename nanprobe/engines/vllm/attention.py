@@ -6,7 +6,7 @@ import torch
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
-from nanprobe.engines.vllm import mla
+from nanprobe.engines.vllm import masks, mla
 from nanprobe.engines.vllm.kv_cache import PAGED_OPERANDS, LayerCache
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
@@ -54,9 +54,10 @@ def _watch_ordinary(plan: Plan, path: str, layer: Any) -> None:
         "soft_cap": getattr(impl, "logits_soft_cap", None),
         "has_alibi": getattr(impl, "alibi_slopes", None) is not None,
         "kv_cache_dtype": layer.kv_cache_dtype,
+        "unmodelled": masks.unmodelled(plan.config, layer),
     }
-    if getattr(impl, "sinks", None) is not None:
-        site.weights = lambda _: {"sinks": impl.sinks}
+    if masks.weights(impl):
+        site.weights = lambda _: masks.weights(impl)
 
     def probe(
         _: Any,
@@ -76,6 +77,8 @@ def _watch_ordinary(plan: Plan, path: str, layer: Any) -> None:
         tensors = {"output": output, "q": query, "k": key, "v": value}
         scales = {f"{name}_scale": getattr(layer, f"_{name}_scale_float") for name in "qkv"}
         site.scalars = constants | scales
+        if getattr(attn_metadata, "causal", None) is False:  # as for a draft of several tokens
+            site.scalars["causal"] = False
         if cache:
             tensors |= cache.paged_operands(site)
         site.probe(tensors)

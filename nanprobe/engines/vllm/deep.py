@@ -7,10 +7,12 @@ from nanprobe.engines.vllm.mlp import OPERANDS
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.traced import ForwardWatcher, GemmWatcher
 from nanprobe.errors import log
+from nanprobe.tracer import functions
 from nanprobe.tracer.site import Site
 
 # These run on rows that are not the batch's tokens, or on another stream.
 _OTHER_ROWS = ("kv_b_proj", "shared_expert", "indexer", "lm_head", "logits_processor", "rotary")
+_ROUTERS = ("GateLinear", "ReplicatedLinear")
 
 
 def watch(plan: Plan) -> None:
@@ -44,8 +46,11 @@ def _site(plan: Plan, path: str, module: Any, kind: str) -> Site:
     if kind == "linear":
         site.backend = linears.kernel_name(module)
         site.operation = "linear" if linears.is_unquantized(module) else "quantized_linear"
-        scale = linears.activation_scale(module)
-        site.scalars = linears.describe(module) | {"activation_scale": scale}
+        site.scalars = linears.describe(module)
+    elif type(module).__name__ in _ROUTERS and linears.is_unquantized(module):
+        site.scalars = {"function": {"name": "linear"}}
+    else:
+        site.scalars = {"function": functions.describe(module)}
     if "embed" not in path:  # far larger than the arena, and only one row of it matters
         site.weights = lambda _: linears.parameters(module)
     return plan.add(site, traced=True)

@@ -17,14 +17,21 @@ def scalars(runner: Any) -> dict[str, Any]:
     """The scalars that refer to the weights by name."""
     found = expert_format.tensors_of(runner.routed_experts)
     shared = _shared_experts(runner)
-    dense = {"divisors": []} if shared is None else linears.describe(shared, "shared_experts")
+    dense = {"divisors": []} if shared is None else _describe_shared(shared)
     divisors = [f"experts.{name}" for name in found.divisors]
     first = found.arguments.get("a1_gscale")
+    config, places = runner.moe_config, runner.routed_experts.expert_map_manager
+    extras = {
+        "LoRA adapters": getattr(config, "is_lora_enabled", False),
+        "shared experts among the routed ones": getattr(places, "num_fused_shared_experts", 0),
+    }
     return dense | {
         "arguments": found.arguments,
         "divisors": dense["divisors"] + divisors,
         "common_scales": [f"experts.{first}"] if first else [],
         "unread": [f"experts.{name}" for name in found.unread],
+        "situ": [getattr(config, f"activation_situ_{x}", None) for x in ("beta", "linear_beta")],
+        "unmodelled": [name for name, is_present in extras.items() if is_present],
     }
 
 
@@ -95,6 +102,14 @@ def _routing_weights(runner: Any) -> dict[str, Tensor]:
 
 def _shared_experts(runner: Any) -> Any:
     return None if runner.shared_experts is None else runner.shared_experts._layer
+
+
+def _describe_shared(shared: Any) -> dict[str, Any]:
+    found = linears.describe(shared, "shared_experts")
+    is_summed_over_ranks = any(
+        getattr(each, "reduce_results", False) and each.tp_size > 1 for each in shared.children()
+    )
+    return found if is_summed_over_ranks else found | linears.structure(shared, "shared_experts")
 
 
 def _is_suspect(snapshot: Snapshot, output: str) -> bool:

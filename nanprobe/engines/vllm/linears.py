@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanprobe.tracer import functions
+
 # A kernel divides its input by these, or by their reciprocals.
 DIVISORS = ("input_scale", "input_global_scale_inv")
 # These repack 8-bit scales into formats of their own, under the dtype that they came with.
@@ -18,7 +20,16 @@ _LAYOUTS = {
     "FlashInferCuteDslNvFp4LinearKernel": "nvfp4.cutlass",
     "FlashInferTrtllmNvFp4LinearKernel": "nvfp4.trtllm",
     "MarlinNvFp4LinearKernel": "nvfp4.marlin",
+    "CutlassFP8ScaledMMLinearKernel": "fp8.transposed",
+    "FlashInferFP8ScaledMMLinearKernel": "fp8.transposed",
+    "TritonFP8ScaledMMLinearKernel": "fp8.transposed",
+    "PerTensorTorchFP8ScaledMMLinearKernel": "fp8.transposed",
+    "RowWiseTorchFP8ScaledMMLinearKernel": "fp8.transposed",
+    "ChannelWiseTorchFP8ScaledMMLinearKernel": "fp8.transposed",
+    "CutlassFp8BlockScaledMMKernel": "fp8.plain",
+    "TritonFp8BlockScaledMMKernel": "fp8.plain",
 }
+_INT4 = ("uint4", "uint4b8")
 
 
 def is_unquantized(linear: Any) -> bool:
@@ -63,11 +74,27 @@ def describe(module: Any, prefix: str = "") -> dict[str, Any]:
     scalars: dict[str, Any] = {}
     for path, part in module.named_modules(prefix=prefix):
         if isinstance(part, LinearBase):
-            kernel = kernel_name(part)
-            scalars[f"{path}.kernel".lstrip(".")] = kernel
-            scalars[f"{path}.layout".lstrip(".")] = _LAYOUTS.get(kernel, "unknown")
+            scalars |= {f"{path}.{key}".lstrip("."): each for key, each in _settings(part).items()}
     names = parameters(module, prefix)
     return scalars | {"divisors": [name for name in names if name.rpartition(".")[2] in DIVISORS]}
+
+
+def structure(mlp: Any, prefix: str = "") -> dict[str, Any]:
+    """The scalars `layers` and `function`, if the MLP is two linear layers around an activation."""
+    from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
+
+    children = dict(mlp.named_children())
+    layers = [name for name, each in children.items() if isinstance(each, LinearBase)]
+    layers.sort(key=lambda name: isinstance(children[name], RowParallelLinear))
+    known = {name: found for name, each in children.items() if (found := functions.describe(each))}
+    is_plain = (
+        [isinstance(children[name], RowParallelLinear) for name in layers] == [False, True]
+        and not children[layers[0]].skip_bias_add
+        and len(known) == 1
+        and functions.uses_only(mlp, "forward", {*layers, *known})
+    )
+    found = {"layers": layers, "function": next(iter(known.values())) if is_plain else None}
+    return {f"{prefix}.{key}".lstrip("."): value for key, value in found.items()}
 
 
 def activation_scale(linear: Any) -> str:
@@ -80,6 +107,32 @@ def activation_scale(linear: Any) -> str:
     if key is None:
         return "unknown"
     return "batch" if key.scale.group_shape.is_per_tensor() else "row"
+
+
+def _settings(linear: Any) -> dict[str, Any]:
+    """With tensor parallelism, the first rank alone adds the bias of a sum over ranks."""
+    from vllm.model_executor.layers.linear import RowParallelLinear
+
+    kernel, name = _kernel(linear), kernel_name(linear)
+    is_later_rank = isinstance(linear, RowParallelLinear) and linear.tp_rank > 0
+    block = getattr(kernel, "weight_group_shape", None)
+    return {
+        "kernel": name,
+        "layout": "int4.marlin" if _is_int4_marlin(linear) else _LAYOUTS.get(name, "unknown"),
+        "activation_scale": activation_scale(linear),
+        "block_shape": None if block is None else list(block),
+        "outputs": getattr(linear, "output_size_per_partition", linear.output_size),
+        "adds_bias": not (linear.skip_bias_add or is_later_rank),
+    }
+
+
+def _is_int4_marlin(linear: Any) -> bool:
+    """The same class runs 8 bits, and in some releases sorted inputs or quantised ones."""
+    if kernel_name(linear) != "MarlinLinearKernel":
+        return False
+    config = _kernel(linear).config
+    is_plain = config.act_type.itemsize == 2 and not getattr(config, "has_g_idx", False)
+    return is_plain and str(config.weight_type) in _INT4
 
 
 def _kernel(linear: Any) -> Any:

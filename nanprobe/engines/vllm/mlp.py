@@ -13,6 +13,7 @@ from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.engines.vllm import linears
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.traced import ForwardWatcher, GemmWatcher
+from nanprobe.tracer import functions
 from nanprobe.tracer.site import Site
 
 OPERANDS = OperandTable(
@@ -51,11 +52,12 @@ def _watch(plan: Plan, path: str, mlp: Any, decoder_layer: Any) -> None:
         if isinstance(each, RowParallelLinear) or name.startswith(_LAST_LAYERS)
     ]
     first = next(each for each in layers if each is not last)
-    # With another activation, or with quantised weights, the reference would be a guess.
     is_gated = hasattr(mlp, "gate_up_proj") and type(mlp.act_fn).__name__ == "SiluAndMul"
     operation = "gated_mlp" if is_gated and all(map(linears.is_unquantized, layers)) else "mlp"
     site = Site(path, "module", linears.kernel_name(last), operation, OPERANDS, group=path)
     site.scalars = linears.describe(mlp) | {"activation_scale": linears.activation_scale(first)}
+    site.scalars |= linears.structure(mlp)
+    site.scalars["unmodelled"] = ["LoRA adapters"] if plan.config.lora_config else []
     site.weights = lambda _: linears.parameters(mlp)
     plan.add(site, traced=True)
 
@@ -68,5 +70,7 @@ def _watch(plan: Plan, path: str, mlp: Any, decoder_layer: Any) -> None:
         norm = getattr(decoder_layer, name)
         ForwardWatcher(norm).residual_to = down.held  # bad exactly when the norm's input is
         site.scalars["input_is"] = "residual"
+        function = functions.describe(norm)
+        site.scalars["norm"] = function and function | {"path": name}
         # The norm now lies inside the site, so its weight is a suspect too.
         site.weights = lambda _: linears.parameters(mlp) | linears.parameters(norm, name)

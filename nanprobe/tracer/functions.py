@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,12 @@ from nanprobe.reference.functions import normalize
 
 Function = dict[str, Any]
 
-_LIBRARIES = ("torch.", "transformers.", "vllm.")
+_LIBRARIES = (
+    "torch.",
+    "transformers.",
+    "vllm.model_executor.layers.",
+    "vllm.model_executor.models.transformers.",
+)
 _CLASSES_OF = {
     "silu": ("SiLU", "SiLUActivation"),
     "gelu": ("GELUActivation",),
@@ -91,6 +97,8 @@ def _by_trial(module: Any) -> Function | None:
     eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
     shapes = {name: each.shape for name, each in module.named_parameters()}
     if not shapes.keys() <= {"weight", "bias"} or len(shapes["weight"]) != 1:
+        return None
+    if len(inspect.signature(type(module).forward).parameters) != 2:  # it may take a gate
         return None
     steps = torch.arange(shapes["weight"][0], dtype=torch.float32, device="cpu")
     made_up = {name: (steps * len(name)).cos() for name in shapes}

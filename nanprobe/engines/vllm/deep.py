@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nanprobe.engines.vllm import linears
+from nanprobe.engines.vllm import linears, moe
 from nanprobe.engines.vllm.mlp import OPERANDS
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.traced import ForwardWatcher, GemmWatcher
@@ -17,14 +17,14 @@ _ROUTERS = ("GateLinear", "ReplicatedLinear")
 
 def watch(plan: Plan) -> None:
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
     from vllm.model_executor.layers.linear import LinearBase
 
     log.warning("nanprobe: the level deep reads inside fusion patterns, and may slow serving.")
     modules = list(plan.modules())
-    opaque = [each for _, each in modules if isinstance(each, AttentionLayerBase | MoERunner)]
+    runners = {each: found for _, each in modules if (found := moe.runner_of(each)) is not None}
+    opaque = [*runners, *(each for _, each in modules if isinstance(each, AttentionLayerBase))]
     inside = {part for each in opaque for part in each.modules()}
-    routers = {each.gate for each in opaque if isinstance(each, MoERunner)}
+    routers = {each.gate for each in runners.values()}
     is_sharded = getattr(plan.config.parallel_config, "use_sequence_parallel_moe", False)
     if is_sharded:
         plan.skip("the submodules", "sequence parallelism spreads their rows over ranks")

@@ -7,16 +7,11 @@ import torch
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
-from nanprobe.engines.vllm import linears, sampler
+from nanprobe.engines.vllm import lm_head, sampler
 from nanprobe.engines.vllm.older import runner_v1, sampler_early_v2, sampler_v1
 from nanprobe.engines.vllm.plan import Plan
-from nanprobe.incident.snapshot import Snapshot
-from nanprobe.numerics.formats import non_finite
-from nanprobe.reference.base import take
-from nanprobe.tracer.evidence import Selection
 from nanprobe.tracer.site import Site
 
-_HEAD_ROWS = 64
 # Nothing is computed at this site, so what it scans is its input.
 _HIDDEN = OperandTable(
     Operand(name, "input", rule=layout.FINITE) for name in ("hidden_states", "residual")
@@ -66,7 +61,8 @@ def _watch_logits(plan: Plan) -> None:
     )
     site.expects_poison = True
     if heads and hasattr(heads[0], "shard_indices"):
-        site.weights = functools.partial(_head_rows, heads[0])
+        site.weights = functools.partial(lm_head.select, heads[0])
+    site.scalars = lm_head.scalars(plan)
     plan.add(site)
 
     def probe(logits: torch.Tensor, hidden_states: torch.Tensor) -> None:
@@ -82,20 +78,3 @@ def _watch_sampler(plan: Plan) -> None:
         sampler_early_v2.watch(plan)
     else:
         sampler.watch(plan)
-
-
-def _head_rows(head: Any, snapshot: Snapshot) -> Selection:
-    """The whole head may exceed the arena, so keep the rows behind the first bad logits."""
-    selection, rows = Selection({}), snapshot.held_bad_rows()
-    if "output" not in snapshot.tensors or not len(rows):
-        return selection
-    bad = non_finite(take(snapshot.tensors["output"], rows[:1])[0], allow_mask=True)
-    start, stop = head.shard_indices.org_vocab_start_index, head.shard_indices.org_vocab_end_index
-    if not linears.is_unquantized(head):
-        selection.update(linears.parameters(head, "lm_head"))
-    elif bad[start:stop].any():
-        first = int(bad[start:stop].nonzero()[0])
-        selection[f"lm_head.weight[{start + first}:]"] = head.weight[first : first + _HEAD_ROWS]
-    elif bad.any():
-        selection.missing.append("another rank's part of lm_head")
-    return selection

@@ -10,7 +10,7 @@ from typing import Any
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
-from nanprobe.engines.vllm import linears
+from nanprobe.engines.vllm import linears, moe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.traced import ForwardWatcher, GemmWatcher
 from nanprobe.tracer import functions
@@ -32,11 +32,9 @@ def watch(plan: Plan) -> None:
 
 
 def _dense_mlps(modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-
     for path, module in modules.items():
         is_mlp = path.endswith((".mlp", ".feed_forward", ".ffn"))
-        if is_mlp and not any(isinstance(each, MoERunner) for each in module.modules()):
+        if is_mlp and all(moe.runner_of(each) is None for each in module.modules()):
             yield path, module
 
 

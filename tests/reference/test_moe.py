@@ -1,0 +1,129 @@
+"""The reference for an MoE layer, on unquantised experts. The layouts have their own tests."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+from nanprobe import reference
+from nanprobe.diagnosis import Sighting, diagnose
+from nanprobe.reference import agreement
+from tests.reference import cases
+from tests.reference.cases import compared, computed, edited
+
+ROWS = range(12)
+SHARED = {
+    "shared_experts.layers": ["up", "down"],
+    "shared_experts.function": {"name": "relu2"},
+    "shared_experts.up.layout": "plain",
+    "shared_experts.down.layout": "plain",
+}
+
+
+def with_bad_rows(snapshot, *rows, name="output", value=math.nan):
+    snapshot.tensors[name].tensor[list(rows)] = value
+    return dataclasses.replace(snapshot, bad_rows=list(rows))
+
+
+def with_shared(snapshot, gain=1):
+    x = snapshot.tensors["input"].tensor
+    up, down = (torch.randn(shape).mul(gain).to(x.dtype) for shape in ((8, 32), (32, 8)))
+    weights = {"shared_experts.up.weight": up, "shared_experts.down.weight": down}
+    result = (x.float() @ up.float().T).relu().square() @ down.float().T
+    saved = {name: cases.Saved(each, "weight") for name, each in weights.items()}
+    return edited(snapshot, SHARED, shared_output=result.to(x.dtype), **saved)
+
+
+def test_routed_and_shared_experts_are_each_compared():
+    snapshot = with_shared(cases.moe()[0])
+    assert agreement.measure(snapshot, ROWS).error < 0.005
+    snapshot.tensors["shared_output"].tensor[4] *= 1.1
+    result = agreement.measure(snapshot, ROWS)
+    assert (result.where, result.rows_beyond) == ("shared_output, row 4", [4])
+
+
+def test_a_rank_computes_only_the_experts_that_it_holds():
+    snapshot, parts = cases.moe()
+    away = [name for name in snapshot.tensors if name.startswith(("experts.0", "experts.1"))]
+    places = torch.arange(8).sub(2).clamp(min=-1)
+    scalars = {"expert_parallel": True, "local_experts": 6}
+    rank = edited(snapshot, scalars, away, expert_map=places)
+    torch.testing.assert_close(computed(rank), parts[:, 2:].sum(1))
+
+
+def test_the_routing_that_the_kernel_was_given_counts_unless_it_is_the_fault():
+    snapshot, parts = cases.moe()
+    weights, ids = cases.shares(snapshot.tensors["router_logits"].tensor).topk(2)
+    weights[0], weights[1], ids[2] = 2 * weights[0], math.nan, -1
+    expected = parts.sum(1) * torch.tensor([2, 1, 0, *[1] * 9])[:, None]
+    given = edited(snapshot, topk_ids=ids, topk_weights=weights)
+    torch.testing.assert_close(computed(given), expected)
+
+
+def test_a_deferred_output_is_unweighted_and_in_any_order():
+    snapshot, parts = cases.moe(top_k=4)
+    shares = cases.shares(snapshot.tensors["router_logits"].tensor, 4)
+    slots = (parts / shares[..., None])[shares > 0].view(12, 4, 32).bfloat16()
+    assert agreement.measure(edited(snapshot, output=slots), ROWS).error < 0.005
+    slots[7, 2] = slots[7, 1]
+    assert agreement.measure(edited(snapshot, output=slots), ROWS).rows_beyond == [7]
+
+
+def test_rows_whose_experts_were_kept_are_judged_without_the_others():
+    snapshot, parts = cases.moe()
+    users = parts[:, 3].any(1)
+    snapshot = edited(with_bad_rows(snapshot, *ROWS), without=["experts.3.w2"])
+    result = compared(snapshot)
+    assert 0 < result.bad_rows == int((~users).sum()) < 12
+    assert result.verdict == "finite"
+    assert result.notes[0].startswith(f"{result.bad_rows} of 12 bad rows were judged")
+
+    only_users = dataclasses.replace(snapshot, bad_rows=users.nonzero()[:, 0].tolist())
+    assert "experts were not kept" in compared(only_users).reason
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "value", "stage"),
+    [
+        ("router_logits", 5, math.nan, "routing weights"),
+        ("router_logits", 5, -200, "routing weights"),  # every score is 0, and so is their sum
+        ("input", 5, math.nan, "gate_up_proj"),
+        ("input", 5, 1e25, "activation"),
+    ],
+)
+def test_the_first_intermediate_that_goes_bad(name, index, value, stage):
+    snapshot = with_bad_rows(cases.moe()[0], 5)
+    snapshot.tensors[name].tensor[index] = value
+    result = compared(snapshot)
+    assert (result.verdict, result.first_bad_stage) == ("non_finite", stage)
+    assert result.relative_error < 0.005
+
+
+@pytest.mark.parametrize(("gain", "cause"), [(1, "computed"), (300, "overflow")])
+def test_an_overflow_in_the_shared_experts_is_told_from_a_stray_inf(gain, cause):
+    snapshot = with_shared(cases.moe(dtype=torch.float16)[0], gain)
+    snapshot = with_bad_rows(snapshot, 2, name="shared_output", value=math.inf)
+    finding = diagnose(Sighting(False, None), snapshot)
+    assert finding.cause == cause
+    assert ("shared experts' activation reaches" in " ".join(finding.evidence)) == (gain > 1)
+
+
+@pytest.mark.parametrize(
+    ("scalars", "reason"),
+    [
+        ({"layout": "unknown"}, "the layout of the weights of Made up is not known"),
+        ({"combines_ranks": True}, "the work of other ranks"),
+        ({"activation": "os.system"}, "no reference for the activation os.system"),
+        ({"scoring": "unknown"}, "no reference for the scoring"),
+        ({"rebalanced": True}, "experts are rebalanced"),
+        ({"activation_scale": "row"}, "not known with quantised activations"),
+        ({"arguments": 7}, "do not fit together"),
+        ({"top_k": 10**9}, "do not fit together"),
+    ],
+)
+def test_what_cannot_be_computed_says_why(scalars, reason):
+    snapshot = edited(cases.moe()[0], scalars)
+    assert reason in compared(snapshot).reason
+    with pytest.raises(reference.UnavailableError, match=reason):
+        agreement.measure(snapshot, ROWS)

@@ -15,12 +15,15 @@ import torch.nn.functional as F
 from nanprobe.engines.vllm import linears
 from nanprobe.numerics import nvfp4
 from nanprobe.reference import gemm
+from nanprobe.reference.agreement import measure
 from tests.reference import cases
 from tests.reference.cases import FP8, compared, computed, edited, snapshot_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
-INPUT_SCALES = 1 / 64, 1 / 32  # these divide, and exactly, so that ties fall alike
+# Of outputs. Inputs are float32: short values often tie in a quantiser, and the last bit decides.
+HALF = torch.bfloat16
+INPUT_SCALES = 0.01, 0.03  # ModelOpt's, which divide
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +69,7 @@ def to_nvfp4(vllm, values, divisor):
 
 def dense(x, outputs, weights, **scalars):
     weights = {name: torch.atleast_1d(each.detach()) for name, each in weights.items()}
-    tensors = {"output": x.new_zeros(len(x), outputs), "input": x}
+    tensors = {"output": torch.zeros(len(x), outputs, dtype=HALF), "input": x}
     return snapshot_of("quantized_linear", scalars | {"outputs": outputs}, weights, **tensors)
 
 
@@ -104,12 +107,12 @@ def test_quantising_activations_matches_vllm_at_ties_and_in_saturation(vllm):
 )
 def test_a_dense_nvfp4_layer(vllm, kernel, outputs, inputs):
     packed, scales, overall, matrix = random_nvfp4(vllm, outputs, inputs)
-    x, bias, divisor = torch.randn(5, inputs).bfloat16(), torch.randn(outputs), INPUT_SCALES[0]
+    x, bias, divisor = torch.randn(5, inputs), torch.randn(outputs), INPUT_SCALES[0]
     sizes = {"output_size_per_partition": outputs, "input_size_per_partition": inputs}
     weights = {"weight": packed, "weight_scale": scales, "weight_global_scale": overall}
     weights |= {"alpha": overall * divisor, "input_global_scale_inv": torch.tensor(1 / divisor)}
-    weights = loaded(kernel, sizes | {"params_dtype": x.dtype}, **weights, bias=bias)
-    given = x.float() if "Marlin" in kernel else to_nvfp4(vllm, x.float(), divisor)
+    weights = loaded(kernel, sizes | {"params_dtype": HALF}, **weights, bias=bias)
+    given = x if "Marlin" in kernel else to_nvfp4(vllm, x, divisor)
     snapshot = dense(x, outputs, weights, layout=linears._LAYOUTS[kernel])
     close(computed(snapshot), given @ matrix.T + bias)
 
@@ -125,17 +128,17 @@ def test_nvfp4_experts(vllm, backend):
     count, hidden, width = 4, 384, 128  # TRT-LLM pads this hidden size
     *first, w13 = random_nvfp4(vllm, count, 2 * width, hidden)
     *second, w2 = random_nvfp4(vllm, count, hidden, width)
-    x, logits = torch.randn(6, hidden).bfloat16(), torch.randn(6, count)
+    x, logits = torch.randn(6, hidden), torch.randn(6, count)
     rounded = (lambda x, _: x) if backend == "MARLIN" else functools.partial(to_nvfp4, vllm)
     expected = 0
     for expert, share in enumerate(cases.shares(logits).T):
-        gate, up = (rounded(x.float(), INPUT_SCALES[0]) @ w13[expert].T).chunk(2, 1)
+        gate, up = (rounded(x, INPUT_SCALES[0]) @ w13[expert].T).chunk(2, 1)
         expected += share[:, None] * rounded(F.silu(gate) * up, INPUT_SCALES[1]) @ w2[expert].T
 
     config = SimpleNamespace(moe_parallel_config=SimpleNamespace(enable_eplb=False))
     config.hidden_dim = config.hidden_dim_unpadded = hidden
     layer = SimpleNamespace(moe_config=config, activation=SimpleNamespace(is_gated=True))
-    layer.num_experts, layer.hidden_size, layer.params_dtype = count, hidden, x.dtype
+    layer.num_experts, layer.hidden_size, layer.params_dtype = count, hidden, HALF
     layer.intermediate_size_per_partition = width
     a13, a2 = torch.full((count, 2), INPUT_SCALES[0]), torch.full((count,), INPUT_SCALES[1])
     kind = oracle.NvFp4MoeBackend[backend]
@@ -158,8 +161,32 @@ def test_nvfp4_experts(vllm, backend):
     scalars = cases.MOE | {"layout": _LAYOUTS["NVFP4", backend], "local_experts": count}
     scalars["arguments"] = {name: name for name in small | large}
     scalars["activation_scale"] = "none" if backend == "MARLIN" else "static"
-    snapshot = snapshot_of("moe", scalars, weights, output=x * 0, input=x, router_logits=logits)
+    snapshot = snapshot_of(
+        "moe", scalars, weights, output=x.to(HALF), input=x, router_logits=logits
+    )
     close(computed(snapshot), expected)
+
+
+@pytest.mark.parametrize("outlier", [1, 30])
+def test_the_nvfp4_tolerance_allows_for_a_kernel_that_rounds_in_its_own_way(vllm, outlier):
+    """It breaks ties as vLLM's quantiser does, and stores each intermediate in bfloat16."""
+    x = torch.randn(512, 1024)
+    x[:, :4] *= outlier
+    x = values = x.to(HALF)
+    weights, scalars = {}, {"layers": ["up", "down"], "function": {"name": "silu_and_mul"}}
+    for name, shape in (("up", (512, 1024)), ("down", (1024, 256))):
+        packed, scales, overall, matrix = random_nvfp4(vllm, *shape)
+        divisor = 2.0 ** int((values.abs().max() / 1000).log2())  # which gives the most ties
+        values = (to_nvfp4(vllm, values.float(), divisor) @ matrix.T).to(HALF)
+        values = F.silu(values[:, :256]) * values[:, 256:] if name == "up" else values
+        stored = {"weight": packed, "weight_scale": scales, "weight_global_scale": overall[None]}
+        stored["input_global_scale_inv"] = torch.tensor([1 / divisor])
+        weights |= {f"{name}.{key}": each for key, each in stored.items()}
+        scalars[f"{name}.layout"] = "nvfp4.plain"
+    result = measure(snapshot_of("mlp", scalars, weights, output=values, input=x), range(512))
+    print(result)
+    assert (result.format, result.agrees) == ("NVFP4", True)
+    assert result.error > 0.05
 
 
 @pytest.mark.parametrize("group", [32, 128, -1])

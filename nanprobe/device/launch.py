@@ -5,6 +5,7 @@ that ran inside a CUDA graph, where no Python saw it.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from nanprobe.numerics.formats import DTYPES, FLOATS
 
 _MIN_PACKED_ROW_BYTES = 256
 _RULE_BITS = 15 << layout.RULE_SHIFT
+_IS_INPUT = layout.BAD_INPUT << layout.FLAG_SHIFT
+_KEPT_DTYPES = frozenset(DTYPES)
 
 
 class Launch(NamedTuple):
@@ -26,55 +29,73 @@ class Launch(NamedTuple):
     scans: int
 
     def call_words(self, call: Sequence[int], budget: int) -> list[int]:
-        kinds = [field(code, layout.KEEP_SHIFT) for code in self.codes]
-        places = [kinds.index(kind) + 1 if kind in kinds else 0 for kind in range(layout.WHOLE)]
-        return [*call, *[0] * (layout.COUNT - len(call)), len(kinds), budget, *places]
+        padding = [0] * (layout.COUNT - len(call))
+        return [*call, *padding, len(self.codes), budget, *_places(tuple(self.codes))]
 
     def operand_words(self) -> list[int]:
         words: list[int] = []
         for tensor, code in zip(self.tensors, self.codes, strict=True):
-            meta, limit, geometry = _describe(code, tensor.dtype, tensor.shape, tensor.stride())
+            meta, limit, geometry = describe(code, tensor.dtype, tensor.shape, tensor.stride())
             words += (tensor.data_ptr(), meta, limit, int(tensor.storage_offset()), *geometry)
         return words + [0] * (layout.MAX_OPERANDS * layout.OPERAND_WORDS - len(words))
 
 
-def arrange(tensors: Sequence[torch.Tensor], codes: Sequence[int]) -> Launch:
-    """Decide what is scanned. Outputs must be listed before inputs."""
+def choose_scans(tensors: Sequence[torch.Tensor], codes: Sequence[int]) -> list[int]:
+    """The positions of the tensors to scan. Outputs must be listed before inputs."""
     if len(tensors) > layout.MAX_OPERANDS:
         raise ValueError(f"a probe takes at most {layout.MAX_OPERANDS} tensors")
-    scanned: list[tuple[torch.Tensor, int]] = []
-    others: list[tuple[torch.Tensor, int]] = []
-    addresses = set()
-    for tensor, code in zip(tensors, codes, strict=True):
-        if tensor.dim() == 0:
-            tensor = tensor.view(1)
-        elif tensor.dim() > layout.MAX_DIMS:
-            tensor = tensor.flatten(layout.MAX_DIMS - 1)
-        is_input = field(code, layout.FLAG_SHIFT) == layout.BAD_INPUT
-        # An op that works in place has overwritten its input, which then proves nothing.
-        overwritten = is_input and tensor.data_ptr() in addresses
-        if code & _RULE_BITS and tensor.dtype in FLOATS and tensor.numel() and not overwritten:
-            scanned.append((tensor, code))
-            addresses.add(tensor.data_ptr())
-        elif tensor.dtype in DTYPES:
-            others.append((tensor, code & ~_RULE_BITS))
-    if len(scanned) > layout.MAX_SCANS:
+    positions, addresses = [], []
+    for position, code in enumerate(codes):
+        if code & _RULE_BITS and (tensor := tensors[position]).dtype in FLOATS and tensor.numel():
+            address = tensor.data_ptr()
+            # An op that works in place has overwritten its input, which then proves nothing.
+            if not (code & _IS_INPUT and address in addresses):
+                positions.append(position)
+                addresses.append(address)
+    if len(positions) > layout.MAX_SCANS:
         raise ValueError(f"a probe scans at most {layout.MAX_SCANS} tensors")
-    ordered = scanned + others
-    return Launch([each for each, _ in ordered], [code for _, code in ordered], len(scanned))
+    return positions
+
+
+def arrange(tensors: Sequence[torch.Tensor], codes: Sequence[int]) -> Launch:
+    scans = choose_scans(tensors, codes)
+    launch = Launch(
+        [with_rows(tensors[at]) for at in scans], [codes[at] for at in scans], len(scans)
+    )
+    for position, tensor in enumerate(tensors):
+        if position not in scans and tensor.dtype in _KEPT_DTYPES:
+            launch.tensors.append(with_rows(tensor))
+            launch.codes.append(codes[position] & ~_RULE_BITS)
+    return launch
+
+
+def with_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """With as many axes as a launch can describe."""
+    if 0 < (dims := tensor.dim()) <= layout.MAX_DIMS:
+        return tensor
+    return tensor.flatten(layout.MAX_DIMS - 1) if dims else tensor.view(1)
 
 
 @functools.lru_cache(maxsize=1024)
-def _describe(
+def _places(codes: tuple[int, ...]) -> list[int]:
+    kinds = [field(code, layout.KEEP_SHIFT) for code in codes]
+    return [kinds.index(kind) + 1 if kind in kinds else 0 for kind in range(layout.WHOLE)]
+
+
+@functools.lru_cache(maxsize=1024)
+def describe(
     code: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[int, int, tuple[int, ...]]:
+    """An operand's META and LIMIT, and its SIZES and STRIDES."""
     meta = (
         code
         | dtype.itemsize << layout.WIDTH_SHIFT
         | DTYPES.index(dtype) << layout.DTYPE_SHIFT
         | len(shape) << layout.DIMS_SHIFT
     )
-    if has_packed_rows(shape, strides, dtype.itemsize):
+    columns = math.prod(shape[1:])
+    is_worth_it = strides[0] == columns or columns * dtype.itemsize >= _MIN_PACKED_ROW_BYTES
+    if has_contiguous_rows(shape, strides) and dtype.itemsize <= 4 and is_worth_it:
         meta |= layout.PACKED
     limit = 0
     if form := FLOATS.get(dtype):
@@ -87,10 +108,10 @@ def _describe(
     return meta, limit, (*shape, *[1] * missing, *strides, *[0] * missing)
 
 
-def has_packed_rows(shape: tuple[int, ...], strides: tuple[int, ...], width: int) -> bool:
+def has_contiguous_rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     columns = 1
     for size, stride in zip(shape[:0:-1], strides[:0:-1], strict=True):
         if size != 1 and stride != columns:
             return False
         columns *= size
-    return width <= 4 and (strides[0] == columns or columns * width >= _MIN_PACKED_ROW_BYTES)
+    return True

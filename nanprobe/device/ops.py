@@ -11,7 +11,6 @@ from types import ModuleType
 
 import torch
 
-from nanprobe.device.launch import arrange
 from nanprobe.errors import SettingsError, log_failure
 
 _MODULES = {"torch": "nanprobe.device.cpu", "triton": "nanprobe.device.kernels"}
@@ -55,7 +54,7 @@ def _probe(
     kernels: str,
 ) -> None:
     try:
-        _implementation(kernels).probe(ledger, arena, arrange(tensors, codes), call)
+        _implementation(kernels).probe(ledger, arena, tensors, codes, call)
     except Exception:
         # Compiled code calls this directly, so nothing above could keep it from the server.
         # The site then shows up as one that did not run.

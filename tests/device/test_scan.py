@@ -104,8 +104,29 @@ def test_a_row_whose_only_candidate_comes_last_is_not_empty(new_bench):
 
 
 def test_a_tensor_of_many_pieces(new_bench):
-    tensor = with_nan(torch.ones(3, 300_000, dtype=torch.bfloat16), 1, 299_999)
-    assert new_bench().begin(3).probe(output=tensor).hits()[0][1] == [1]
+    tensor = with_nan(torch.ones(3, 600_000), 1, 599_999)
+    assert new_bench().flag(layout.MUTED, 0, 0).begin(3).probe(output=tensor).hits()[0][1] == [1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["output", "masked"])
+def test_the_peak_is_found_in_each_part_of_a_word(new_bench, dtype, name):
+    bench = new_bench(sites=4).begin(2)
+    for place in range(4):
+        tensor = torch.full((2, 9008), 3.75)
+        tensor[1, 9000 + place] = (-1) ** place * 4
+        bench.probe(place, **{name: tensor.to(dtype)})
+    assert bench.peaks() == [4] * 4
+
+
+def test_short_rows_with_gaps_are_scanned_without_the_gaps(new_bench):
+    """As MLA's rotary keys lie in the projection's output."""
+    memory = torch.full((4, 2112), math.nan, dtype=torch.bfloat16)
+    keys = memory[:, None, 2048:].fill_(2)
+    keys[2:, 0, 63] = math.inf
+    bench = new_bench().begin(2).probe(output=keys)
+    assert (bench.hits(), bench.peaks()[0]) == ([], 2)
+    assert bench.begin(3).probe(output=keys).hits()[0][1] == [2]
 
 
 @pytest.mark.parametrize("columns", [8, 1024], ids=["gathered", "vector"])

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from nanprobe.device import layout
 from nanprobe.device.cpu.capture import capture
-from nanprobe.device.launch import Launch
+from nanprobe.device.cpu.scan import peak
+from nanprobe.device.launch import Launch, arrange, choose_scans, with_rows
 from nanprobe.device.operands import field
 from nanprobe.numerics.formats import DTYPES, FLOATS, magnitudes
 
-# Masking the sign makes a temporary. In pieces this size it never leaves the CPU's cache.
-_PIECE = 1 << 18
+_DTYPE_WORDS = {dtype: index << 32 for index, dtype in enumerate(DTYPES)}
 
 
 def begin(ledger: torch.Tensor, words: Sequence[int]) -> None:
@@ -24,45 +24,43 @@ def begin(ledger: torch.Tensor, words: Sequence[int]) -> None:
     book[layout.LAUNCHES : book[layout.FLAGS_AT]] = 0
 
 
-def probe(ledger: torch.Tensor, arena: torch.Tensor, launch: Launch, call: Sequence[int]) -> None:
-    book = ledger.numpy()
+def probe(
+    ledger: torch.Tensor,
+    arena: torch.Tensor,
+    tensors: Sequence[torch.Tensor],
+    codes: Sequence[int],
+    call: Sequence[int],
+) -> None:
+    scans, book = choose_scans(tensors, codes), ledger.numpy()
+    words = book.data  # gives plain integers, several times as fast
     site = layout.SITES + call[layout.SITE] * layout.SITE_WORDS
-    book[layout.LAUNCHES] += 1
-    book[site + layout.SITE_ORDER] = book[site + layout.SITE_ORDER] or book[layout.LAUNCHES]
-    if (in_space := int(book[layout.LIVE + call[layout.SPACE]])) == layout.PAUSED:
+    words[layout.LAUNCHES] += 1
+    words[site + layout.SITE_ORDER] = words[site + layout.SITE_ORDER] or words[layout.LAUNCHES]
+    if (in_space := words[layout.LIVE + call[layout.SPACE]]) == layout.PAUSED:
         return
     live = in_space - call[layout.ROW_BASE]
-    for which in range(launch.scans):
-        whole, code = launch.tensors[which], launch.codes[which]
-        rule = field(code, layout.RULE_SHIFT)
+    for which, position in enumerate(scans):
+        whole, code = with_rows(tensors[position]), codes[position]
+        rule, dtype, rows = field(code, layout.RULE_SHIFT), whole.dtype, whole.shape[0]
         if rule == layout.HAZARD:
-            if _peak(whole, allow_mask=False) >= FLOATS[whole.dtype].limit:
-                book[site + layout.SITE_HAZARD] = 1
+            if peak(whole, allow_mask=False) >= FLOATS[dtype].limit:
+                words[site + layout.SITE_HAZARD] = 1
             continue
         if live <= 0:
             continue
-        tensor = whole[:live] if live < whole.shape[0] else whole
-        top = _peak(tensor, allow_mask=rule != layout.FINITE) + 1
+        tensor = whole[:live] if live < rows else whole
+        top = peak(tensor, allow_mask=rule != layout.FINITE) + 1
         if which == 0:
-            word = DTYPES.index(tensor.dtype) << 32 | top
-            book[site + layout.SITE_PEAK] = max(word, book[site + layout.SITE_PEAK])
-        if top <= FLOATS[tensor.dtype].limit and rule != layout.CANDIDATES:
+            word = _DTYPE_WORDS[dtype] | top
+            words[site + layout.SITE_PEAK] = max(word, words[site + layout.SITE_PEAK])
+        if top <= FLOATS[dtype].limit and rule != layout.CANDIDATES:
             continue
         for row, flags in _bad_rows(tensor, code):
-            opened = _mark(book, call, row, flags, whole.shape[0])
+            opened = _mark(book, call, row, flags, rows)
             if opened == 1 and _take_arena(book, call[layout.SITE]):
-                capture(book, arena, launch, call, which, row, live, layout.ALL)
-    if book[layout.TICKET] > book[layout.SPENT]:
-        _redeem(book, arena, launch, call, live)
-
-
-def _peak(tensor: torch.Tensor, *, allow_mask: bool) -> int:
-    if tensor.numel() <= _PIECE:
-        return int(magnitudes(tensor, allow_mask=allow_mask).max())
-    if tensor.shape[0] == 1:
-        return _peak(tensor[0], allow_mask=allow_mask)
-    pieces = tensor.split(max(1, _PIECE // tensor[0].numel()))
-    return max(_peak(piece, allow_mask=allow_mask) for piece in pieces)
+                capture(book, arena, arrange(tensors, codes), call, which, row, live, layout.ALL)
+    if words[layout.TICKET] > words[layout.SPENT]:
+        _redeem(book, arena, arrange(tensors, codes), call, live)
 
 
 def _bad_rows(tensor: torch.Tensor, code: int) -> list[tuple[int, int]]:

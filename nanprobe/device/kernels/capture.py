@@ -24,6 +24,8 @@ from nanprobe.device.kernels.words import (
     untag,
 )
 
+_HEADER_LANES = tl.constexpr(triton.next_power_of_2(layout.OUTCOME))
+
 
 @triton.jit
 def capture(
@@ -38,10 +40,27 @@ def capture(
 ) -> None:
     """`scope` is the widest that is wanted. It narrows until the operands fit."""
     for index in tl.static_range(tl.constexpr(layout.CALL_WORDS)):
-        tl.store(arena + index, untag(call[index]))
+        tl.store(arena + index, call[index])
     for index in tl.static_range(tl.constexpr(layout.MAX_OPERANDS * layout.OPERAND_WORDS)):
-        tl.store(arena + layout.OPERANDS_AT + index, untag(operands[index]))
+        tl.store(arena + layout.OPERANDS_AT + index, operands[index])
     tl.debug_barrier()  # one thread stored those words, and all of them read from here on
+    _copy_operands(ledger, arena, which, row, live, scope)
+
+
+@triton.jit(noinline=True)
+def _copy_operands(
+    ledger: tl.tensor,
+    arena: tl.tensor,
+    which: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    scope: tl.tensor,
+) -> None:
+    words = tl.arange(0, _HEADER_LANES)
+    tagged = tl.load(arena + words, mask=words < layout.OUTCOME)
+    tl.debug_barrier()
+    tl.store(arena + words, untag(tagged), mask=words < layout.OUTCOME)
+    tl.debug_barrier()
 
     budget = tl.load(arena + layout.BUDGET)
     focus = _focus(arena, stored_view(arena, which), row)

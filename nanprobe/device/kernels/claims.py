@@ -10,31 +10,66 @@ import triton.language as tl
 
 from nanprobe.device import layout
 from nanprobe.device.kernels.scan import is_empty, peak
+from nanprobe.device.kernels.shares import DONE, UNREAD, bounds, live_rows, note_peak, rows_in_space
 from nanprobe.device.kernels.words import View, columns_of, field, integer, untag
 
 
+@triton.jit(noinline=True)
+def claim(
+    ledger: tl.tensor,
+    call: tl.tuple,
+    view: View,
+    first: View,
+    share: tl.tensor,
+    top: tl.tensor,
+) -> tl.tuple:
+    """All that is left once a run of vectors is scanned. `top` is its largest key, or a state.
+
+    Returns what `capture` is to centre on: the tensor, the row (or -1), the live rows, the scope.
+    """
+    which, live = tl.program_id(1), live_rows(rows_in_space(ledger, call), call)
+    row, scope = integer(-1), integer(layout.ALL)
+    if top != DONE:
+        start, stop = bounds(view, live, columns_of(view), share)
+        if top == UNREAD:
+            top = peak(view, start, stop)
+        if note_peak(ledger, call, view, top):
+            row = _mark_rows(ledger, call, view, start, stop, top)
+    if row >= 0:
+        row = tl.where(_take_arena(ledger, call), row, -1)
+    if tl.load(ledger + layout.TICKET) != 0:
+        picked, narrowest = _redeem(ledger, call, first, live)
+        if picked >= 0:
+            which, row, scope = which * 0, picked, narrowest
+    return which, row, live, scope
+
+
 @triton.jit
-def mark_rows(
+def _mark_rows(
     ledger: tl.tensor,
     call: tl.tuple,
     view: View,
     start: tl.tensor,
     stop: tl.tensor,
-    is_bad: tl.tensor,
+    top: tl.tensor,
 ) -> tl.tensor:
-    """Mark this share's bad rows. Returns the row that opened the step's first hit, or -1."""
+    """Mark this share's bad rows. Returns the row that opened the step's first hit, or -1.
+
+    `top` is the share's largest key.
+    """
     columns = columns_of(view)
     opener = integer(-1)
     row = start // columns
     while row * columns < stop:
-        first = tl.maximum(start, row * columns)
+        first, last = tl.maximum(start, row * columns), tl.minimum(stop, (row + 1) * columns)
         flags = integer(0)
-        if is_bad:  # noqa: SIM102
-            if peak(view, first, tl.minimum(stop, (row + 1) * columns)) > view[layout.LIMIT]:
+        if top > view[layout.LIMIT]:  # noqa: SIM102
+            if peak(view, first, last) > view[layout.LIMIT]:
                 flags = field(view, layout.FLAG_SHIFT)
         # Only the program that holds a row's start asks whether the row is empty.
         needs_candidate = field(view, layout.RULE_SHIFT) == layout.CANDIDATES
-        if needs_candidate & (first == row * columns):  # noqa: SIM102
+        has_candidate = (top > 0) & (first == start) & (last == stop)
+        if needs_candidate & (first == row * columns) & ~has_candidate:  # noqa: SIM102
             if is_empty(view, row):
                 flags = field(view, layout.FLAG_SHIFT) | layout.EMPTY_ROW
         if flags != 0:
@@ -78,7 +113,7 @@ def _mark(
 
 
 @triton.jit
-def take_arena(ledger: tl.tensor, call: tl.tuple) -> tl.tensor:
+def _take_arena(ledger: tl.tensor, call: tl.tuple) -> tl.tensor:
     is_muted = (_flags(ledger, call) & layout.MUTED) != 0
     wanted = tl.where(is_muted, 0, tl.load(ledger + layout.ARMED))
     is_taken = tl.atomic_max(ledger + layout.TAKEN, wanted) < wanted
@@ -87,7 +122,7 @@ def take_arena(ledger: tl.tensor, call: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def redeem(ledger: tl.tensor, call: tl.tuple, first: View, live: tl.tensor) -> tl.tuple:
+def _redeem(ledger: tl.tensor, call: tl.tuple, first: View, live: tl.tensor) -> tl.tuple:
     """Spend the ticket on a healthy call. Returns the row to centre on, or -1, and the scope.
 
     Only the last program to finish knows that none of the others has a hit. It borrows the arena

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from nanprobe.device.kernels.scan import TILE_BYTES, in_tile, tile
 from nanprobe.device.kernels.words import integer
 
 _TILE_ROWS = tl.constexpr(8)
@@ -14,13 +15,19 @@ def aligned(size: tl.tensor) -> tl.tensor:
     return (size + 15) & -16
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def copy_rows(
     target: tl.tensor, source: tl.tensor, rows: tl.tensor, stride: tl.tensor, run: tl.tensor
 ) -> None:
     """Pack `rows` runs of `run` bytes, which lie `stride` apart."""
     if (rows == 1) | (stride == run):
-        size = rows * run
+        vectors = tl.where((target | source) & 15 == 0, rows * run >> 4, 0)
+        _copy_vectors(target, source, vectors)
+        target, source, size = (
+            target + vectors * 16,
+            source + vectors * 16,
+            rows * run - vectors * 16,
+        )
         words = tl.where((target | source) & 7 == 0, size >> 3, 0)
         _copy_flat(target, source, words, tl.int64)
         _copy_flat(target + words * 8, source + words * 8, size - words * 8, tl.int8)
@@ -28,6 +35,16 @@ def copy_rows(
         _copy_tiles(target, source, rows, stride >> 3, run >> 3, tl.int64)
     else:
         _copy_tiles(target, source, rows, stride, run, tl.int8)
+
+
+@triton.jit
+def _copy_vectors(target: tl.tensor, source: tl.tensor, vectors: tl.tensor) -> None:
+    while vectors > 0:
+        inside = in_tile(vectors)
+        tl.store(tile(target), tl.load(tile(source), mask=inside), mask=inside)
+        source += TILE_BYTES
+        target += TILE_BYTES
+        vectors -= TILE_BYTES // 16
 
 
 @triton.jit

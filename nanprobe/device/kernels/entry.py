@@ -5,20 +5,20 @@ import triton.language as tl
 
 from nanprobe.device import layout
 from nanprobe.device.kernels.capture import capture
-from nanprobe.device.kernels.claims import mark_rows, redeem, take_arena
-from nanprobe.device.kernels.scan import peak
-from nanprobe.device.kernels.words import (
-    columns_of,
-    field,
-    has,
-    integer,
-    scanned_view,
-    untag,
+from nanprobe.device.kernels.claims import claim
+from nanprobe.device.kernels.scan import vector_peak
+from nanprobe.device.kernels.shares import (
+    DONE,
+    UNREAD,
+    bounds,
+    live_rows,
+    note_peak,
+    rows_in_space,
+    site_words,
 )
+from nanprobe.device.kernels.words import field, integer, scanned_view, select, untag
 
-# Each program scans a multiple of this many elements. Gathering is slow, so it is spread wider.
-PACKED_SHARE = tl.constexpr(4096)
-GATHERED_SHARE = tl.constexpr(256)
+SHARE_WORDS = tl.constexpr(3)
 _CLEARED = tl.constexpr(1024)
 
 
@@ -44,44 +44,40 @@ def probe_kernel(
     ledger: tl.tensor,
     arena: tl.tensor,
     call: tl.tuple,
+    shares: tl.tuple,
     operands: tl.tuple,
     fingerprint: tl.constexpr,
 ) -> None:
-    """Axis 1 of the grid picks the tensor, and axis 0 a share of its live elements."""
-    program, programs, which = tl.program_id(0), tl.num_programs(0) - 1, tl.program_id(1)
-    site = ledger + layout.SITES + untag(call[layout.SITE]) * layout.SITE_WORDS
-    in_space = tl.load(ledger + layout.LIVE + untag(call[layout.SPACE]))
-    ticket = tl.load(ledger + layout.TICKET)
-    live = tl.maximum(in_space - untag(call[layout.ROW_BASE]), 0)
-    row, scope = integer(-1), integer(layout.ALL)  # the row is set if this program is to copy
-    if program == programs:
+    """Axis 1 of the grid picks the tensor, and axis 0 a share of its elements.
+
+    For each scan, `shares` has the elements in a row and in a share, and the bytes from one share
+    to the next, or 0 unless each is one run of whole vectors. The host works them out, so that one
+    load from the ledger, and no division, lies before the first load of such a run.
+    """
+    program, which = tl.program_id(0), tl.program_id(1)
+    in_space, has_ticket = rows_in_space(ledger, call), tl.load(ledger + layout.TICKET) != 0
+    top = integer(DONE)
+    if program == tl.num_programs(0) - 1:
         if which == 0:
             launches = tl.atomic_add(ledger + layout.LAUNCHES, 1, sem="relaxed")
-            tl.atomic_cas(site + layout.SITE_ORDER, integer(0), launches + 1, sem="relaxed")
+            order = site_words(ledger, call) + layout.SITE_ORDER
+            tl.atomic_cas(order, integer(0), launches + 1, sem="relaxed")
     elif in_space != layout.PAUSED:
         view = scanned_view(operands, which)
-        rule = field(view, layout.RULE_SHIFT)
-        rows = view[layout.SIZES]
-        total = tl.where(rule == layout.HAZARD, rows, tl.minimum(live, rows)) * columns_of(view)
-        unit = tl.where(has(view, layout.PACKED), PACKED_SHARE, GATHERED_SHARE)
-        share = tl.cdiv(total, unit * programs) * unit
-        start = program * share
-        stop = tl.minimum(start + share, total)
-        if start < stop:
-            top = peak(view, start, stop)
-            if which == 0:
-                word = field(view, layout.DTYPE_SHIFT) << 32 | top
-                tl.atomic_max(site + layout.SITE_PEAK, word, sem="relaxed")
-            is_bad = top > view[layout.LIMIT]
-            if rule == layout.HAZARD:
-                tl.store(site + layout.SITE_HAZARD, 1, mask=is_bad)
-            elif is_bad | (rule == layout.CANDIDATES):
-                row = mark_rows(ledger, call, view, start, stop, is_bad)
-                if row >= 0:
-                    row = tl.where(take_arena(ledger, call), row, -1)
-    if ticket != 0:
-        picked, narrowest = redeem(ledger, call, scanned_view(operands, 0), live)
-        if picked >= 0:
-            row, scope, which = picked, narrowest, which * 0
-    if row >= 0:
-        capture(ledger, arena, call, operands, which, row, live, scope)
+        columns, share, hop = select(shares, SHARE_WORDS, which)
+        start, stop = bounds(view, live_rows(in_space, call), columns, share)
+        if (start < stop) & (hop != 0) & (view[layout.ADDRESS] & 15 == 0):
+            vectors = (stop - start) * field(view, layout.WIDTH_SHIFT) >> 4
+            top = vector_peak(view, view[layout.ADDRESS] + program * hop, vectors)
+            top = tl.where(note_peak(ledger, call, view, top), top, DONE)
+        elif start < stop:
+            top = integer(UNREAD)
+    if (top != DONE) | has_ticket:
+        # ptxas would spill on the healthy path whatever this one shares with it. The next line
+        # changes nothing, but the compiler cannot know that, and selects the words afresh.
+        which += (top == 1 << 62).to(tl.int32)
+        view, first = scanned_view(operands, which), scanned_view(operands, 0)
+        size = select(shares, SHARE_WORDS, which)[1]
+        which, row, live, scope = claim(ledger, call, view, first, size, top)
+        if row >= 0:
+            capture(ledger, arena, call, operands, which, row, live, scope)

@@ -10,35 +10,41 @@ import triton.language as tl
 from nanprobe.device import layout
 from nanprobe.device.kernels.words import View, columns_of, field, has, integer
 
-_VECTOR_WORDS = tl.constexpr(2048)
-_GATHERED = tl.constexpr(256)
+# Each of a program's 128 threads has eight 16-byte loads in flight.
+_LOADS, _LOAD_WORDS = tl.constexpr(8), tl.constexpr(512)
+TILE_BYTES = tl.constexpr(8 * 512 * 4)
+GATHERED = tl.constexpr(256)
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def peak(view: View, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """The largest key among elements `start` to `stop`, counted in row-major order."""
+    """The largest key among elements `start` to `stop`, counted in row-major order.
+
+    Like the rest of the cold path it is not inlined, which keeps its spills off the healthy path.
+    """
     width = field(view, layout.WIDTH_SHIFT)
+    log_width = width >> 1  # of a packed operand, which is at most 4 bytes wide
     columns = columns_of(view)
-    row_stride = view[layout.STRIDES]
+    gap = view[layout.STRIDES] - columns
     packed = has(view, layout.PACKED)
     best = integer(0)
     at = start
     while at < stop:
-        row = at // columns
-        column = at - row * columns
-        address = view[layout.ADDRESS] + (row * row_stride + column) * width
-        count = stop - at
-        if packed & (row_stride != columns):
-            count = tl.minimum(count, columns - column)
+        offset, count = at, stop - at
+        if packed & (gap != 0):
+            row = at // columns
+            offset += row * gap
+            count = tl.minimum(count, (row + 1) * columns - at)
+        address = view[layout.ADDRESS] + offset * width
         unaligned = -address & 15
         vectors = (count * width) >> 4
         if packed & (unaligned == 0) & (vectors > 0):
-            best = tl.maximum(best, _vector_peak(view, address, vectors))
-            count = (vectors << 4) // width
+            best = tl.maximum(best, vector_peak(view, address, vectors))
+            count = (vectors << 4) >> log_width
         else:
-            count = tl.minimum(count, _GATHERED)
+            count = tl.minimum(count, GATHERED)
             if packed & (unaligned >= width):
-                count = tl.minimum(count, unaligned // width)
+                count = tl.minimum(count, unaligned >> log_width)
             best = tl.maximum(best, _gathered_peak(view, at, count))
         at += count
     return best
@@ -46,14 +52,66 @@ def peak(view: View, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_empty(view: View, row: tl.tensor) -> tl.tensor:
-    """Whether a row is all -inf. A healthy row answers at its first candidate."""
+    """Whether a row is all -inf. Looks ever further, since most rows answer at once."""
     at = row * columns_of(view)
     stop = at + columns_of(view)
-    best = integer(0)
+    best, reach = integer(0), integer(_LOADS * _LOAD_WORDS)
     while (best == 0) & (at < stop):
-        best = peak(view, at, tl.minimum(at + _VECTOR_WORDS, stop))
-        at += _VECTOR_WORDS
+        best = peak(view, at, tl.minimum(at + reach, stop))
+        at += reach
+        reach *= 2
     return best == 0
+
+
+@triton.jit
+def vector_peak(view: View, address: tl.tensor, vectors: tl.tensor) -> tl.tensor:
+    """Whole aligned 16-byte vectors, loaded as 32-bit words whatever the format."""
+    bits = field(view, layout.WIDTH_SHIFT).to(tl.uint32) * 8
+    best = tl.zeros((_LOAD_WORDS,), tl.uint32)
+    if has(view, layout.UNSIGNED | layout.NEGATIVE_ZERO_IS_NAN | layout.ALLOW_MASK):
+        # Beyond the end, the words must not pass for candidates.
+        minus_inf = (1 << (bits - 1)) | view[layout.LIMIT].to(tl.uint32)
+        repeats = tl.where(bits == 8, 0x01010101, tl.where(bits == 16, 0x00010001, 1))
+        filler = tl.where(has(view, layout.ALLOW_MASK), minus_inf * repeats, 0).to(tl.uint32)
+        while vectors > 0:
+            words = tl.load(tile(address), mask=in_tile(vectors), other=filler)
+            shift = bits * 0
+            while shift < 32:
+                keys = _keys(view, (words << shift) >> (32 - bits))
+                best = tl.maximum(best, tl.max(keys, 0))
+                shift += bits
+            address += TILE_BYTES
+            vectors -= TILE_BYTES // 16
+        top = tl.max(best)
+    else:
+        # Shift an element's sign out, and its magnitude leads the word. What trails it can only
+        # break ties, so it need not be masked off.
+        while vectors > 0:
+            words = tl.load(tile(address), mask=in_tile(vectors), other=0)
+            leading = tl.maximum(words << 1, words << ((bits + 1) & 31))
+            best = tl.maximum(best, tl.max(leading, 0))
+            if bits == 8:
+                best = tl.maximum(best, tl.max(tl.maximum(words << 17, words << 25), 0))
+            address += TILE_BYTES
+            vectors -= TILE_BYTES // 16
+        top = (tl.max(best) >> (33 - bits)) + 1
+    return top.to(tl.int64)
+
+
+@triton.jit
+def tile(address: tl.tensor) -> tl.tensor:
+    return tl.multiple_of(address.to(tl.pointer_type(tl.uint32)), 16) + _tile_lanes()
+
+
+@triton.jit
+def in_tile(vectors: tl.tensor) -> tl.tensor:
+    return _tile_lanes() < tl.minimum(vectors, TILE_BYTES // 16).to(tl.int32) * 4
+
+
+@triton.jit
+def _tile_lanes() -> tl.tensor:
+    """A column belongs to one thread, so a maximum over axis 0 needs no other thread."""
+    return tl.arange(0, _LOADS)[:, None] * _LOAD_WORDS + tl.arange(0, _LOAD_WORDS)[None, :]
 
 
 @triton.jit
@@ -71,36 +129,12 @@ def _keys(view: View, bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _vector_peak(view: View, address: tl.tensor, vectors: tl.tensor) -> tl.tensor:
-    """Whole aligned 16-byte vectors, loaded as 32-bit words whatever the format."""
-    width = field(view, layout.WIDTH_SHIFT)
-    lanes = tl.arange(0, _VECTOR_WORDS)
-    best = tl.zeros((_VECTOR_WORDS,), tl.uint32)
-    while vectors > 0:
-        pointer = tl.multiple_of(address.to(tl.pointer_type(tl.uint32)), 16)
-        inside = lanes < tl.minimum(vectors, _VECTOR_WORDS // 4).to(tl.int32) * 4
-        words = tl.load(pointer + lanes, mask=inside, other=0)
-        if width == 2:
-            keys = tl.maximum(_keys(view, words & 0xFFFF), _keys(view, words >> 16))
-        elif width == 4:
-            keys = _keys(view, words)
-        else:
-            keys = _keys(view, words >> 24)
-            for shift in tl.static_range(0, 24, 8):
-                keys = tl.maximum(keys, _keys(view, (words >> shift) & 0xFF))
-        best = tl.where(inside, tl.maximum(best, keys), best)
-        address += _VECTOR_WORDS * 4
-        vectors -= _VECTOR_WORDS // 4
-    return tl.max(best).to(tl.int64)
-
-
-@triton.jit
 def _gathered_peak(view: View, start: tl.tensor, count: tl.tensor) -> tl.tensor:
     """A few elements at any strides and alignment."""
-    lanes = tl.arange(0, _GATHERED)
+    lanes = tl.arange(0, GATHERED)
     inside = lanes < count
     index = start + lanes
-    offset = tl.zeros((_GATHERED,), tl.int64)
+    offset = tl.zeros((GATHERED,), tl.int64)
     for axis in tl.static_range(tl.constexpr(layout.MAX_DIMS - 1), 0, -1):
         size = view[layout.SIZES + axis]
         if size > 1:

@@ -29,15 +29,21 @@ def integer(value: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scanned_view(operands: tl.tuple, which: tl.tensor) -> View:
-    """Arguments cannot be indexed at run time, so select among the few that may be scanned."""
-    view: View = ()
-    for index in tl.static_range(tl.constexpr(layout.OPERAND_WORDS)):
-        word = operands[index]
+def select(words: tl.tuple, size: tl.constexpr, which: tl.tensor) -> tl.tuple:
+    """One scan's `size` words. Arguments cannot be indexed at run time, but scans are few."""
+    chosen: tl.tuple = ()
+    for index in tl.static_range(size):
+        word = words[index]
         for other in tl.static_range(1, tl.constexpr(layout.MAX_SCANS)):
-            word = tl.where(which == other, operands[other * layout.OPERAND_WORDS + index], word)
-        view = view + (untag(word),)  # noqa: RUF005 - Triton has no unpacking
-    return view
+            word = tl.where(which == other, words[other * size + index], word)
+        chosen = chosen + (untag(word),)  # noqa: RUF005 - Triton has no unpacking
+    return chosen
+
+
+@triton.jit
+def scanned_view(operands: tl.tuple, which: tl.tensor) -> View:
+    """A word that goes unused costs nothing, so take a view where it is needed, and not before."""
+    return select(operands, tl.constexpr(layout.OPERAND_WORDS), which)
 
 
 @triton.jit

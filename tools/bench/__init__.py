@@ -1,0 +1,1 @@
+"""The benchmarks. See docs/performance.md."""

@@ -40,7 +40,7 @@ def unswizzle(scales: Tensor) -> Tensor:
 
 def unshuffle(matrix: Tensor) -> Tensor:
     """Undoes TRT-LLM's order, which stores each 32 rows as 8 by 4, transposed."""
-    return matrix.unflatten(0, (-1, 4, 8)).transpose(1, 2).flatten(0, 2)
+    return matrix.reshape(-1, 4, 8, matrix.shape[1]).transpose(1, 2).reshape(matrix.shape)
 
 
 def rounded(scaled: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def rounded(scaled: Tensor) -> Tensor:
 
     It saturates, so it erases an Inf. A NaN spoils its block, through the block's scale.
     """
-    blocks = scaled.unflatten(-1, (-1, BLOCK))
+    blocks = torch.unflatten(scaled, -1, (-1, BLOCK))
     scales = fp8.rounded(blocks.abs().amax(-1, keepdim=True) / LARGEST)
     units = (blocks / scales).masked_fill_(scales == 0, 0).clamp_(-LARGEST, LARGEST)
     spacing = torch.where(units.abs() < 2, 0.5, torch.where(units.abs() < 4, 1.0, 2.0))

@@ -1,6 +1,7 @@
 """What every reference shares: its signature, and checked access to a snapshot."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from nanprobe.numerics.formats import FLOATS, as_integers
 # fault. One that the real kernel does not round to its working dtype is given as a `marker`.
 Stages = dict[str, torch.Tensor]
 Reference = Callable[[Snapshot, torch.Tensor, torch.dtype], Stages]
+
+_MOST_ELEMENTS = 1 << 28
 
 
 class UnavailableError(Exception):
@@ -36,6 +39,12 @@ def fitting(what: str = "operands") -> Iterator[None]:
         yield
     except (RuntimeError, LookupError, ValueError, TypeError, ArithmeticError) as error:
         raise UnavailableError(f"the {what} do not fit together ({error})") from error
+
+
+def require_room(*sizes: int) -> None:
+    """Small operands can ask for a result of any size."""
+    if math.prod(sizes) > _MOST_ELEMENTS:
+        raise UnavailableError(f"an intermediate of shape {list(sizes)} would be too large")
 
 
 def marker(values: torch.Tensor) -> torch.Tensor:

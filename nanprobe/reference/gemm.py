@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nanprobe.numerics import fp8, marlin, nvfp4
 from nanprobe.numerics.formats import FLOATS
-from nanprobe.reference.base import Stages, UnavailableError, marker
+from nanprobe.reference.base import Stages, UnavailableError, marker, require_room
 
 _ELEMENTS = 1 << 20  # decoded at a time
 _ALIGNMENT = 128  # no layout moves an output out of its run of this many
@@ -38,6 +38,7 @@ class Gemm:
         outputs, inputs = self._shape
         if not 0 <= inputs - values.shape[-1] <= (_MOST_PADDING if self.layout != "plain" else 0):
             raise ValueError(f"{name} takes {inputs} inputs, not {values.shape[-1]}")
+        require_room(*values.shape[:-1], outputs)
         values, stages = F.pad(values, (0, inputs - values.shape[-1])), {}
         factor = self._global_scale()
         if self.quantizes_input:
@@ -141,7 +142,7 @@ def _nvfp4(gemm: Gemm, outputs: slice) -> Tensor:
 def _marlin(gemm: Gemm, outputs: slice) -> Tensor:
     codes = marlin.codes(gemm.weight[:, 2 * outputs.start : 2 * outputs.stop])
     scales = _needed(gemm.scale)[:, outputs]
-    groups = codes.unflatten(1, (len(scales), -1))
+    groups = torch.unflatten(codes, 1, (len(scales), -1))
     if gemm.layout == "nvfp4.marlin":
         return nvfp4.values(groups).mul_(marlin.nvfp4_scales(scales)[..., None]).flatten(1)
     zero: Tensor | int = marlin.SYMMETRIC_ZERO

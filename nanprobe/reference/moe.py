@@ -11,6 +11,7 @@ from nanprobe.reference.base import (
     UnavailableError,
     input_rows,
     marker,
+    require_room,
     rows_of,
 )
 from nanprobe.reference.expert import Expert, layout_of
@@ -21,6 +22,7 @@ def moe(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
     _require_own_work(snapshot)
     values, places = input_rows(snapshot, "input", rows, dtype), routing.local_places(snapshot)
     ids, weights = routing.choices(snapshot, rows)
+    require_room(*ids.shape, values.shape[1])
     stages = {"routing weights": marker(weights)}
     on_input = bool(snapshot.scalars.get("weights_on_input"))
     for number in ids[ids >= 0].unique().tolist():
@@ -31,6 +33,7 @@ def moe(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
         given = values[own[0]] * weights[own][:, None] if on_input else values[own[0]]
         for name, result in Expert(snapshot, number, places[number]).run(given).items():
             if name not in stages:
+                require_room(*ids.shape, *result.shape[1:])
                 stages[name] = result.new_zeros(*ids.shape, *result.shape[1:])
             stages[name][own] = result
     width = values.shape[1]  # the kernel's may be padded

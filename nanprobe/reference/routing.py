@@ -118,7 +118,7 @@ def _lead(values: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def _merit(snapshot: Snapshot, ranking: torch.Tensor) -> torch.Tensor:
-    groups = ranking.unflatten(1, (scalar(snapshot, "groups"), -1))
+    groups = torch.unflatten(ranking, 1, (scalar(snapshot, "groups"), -1))
     return groups.topk(2 if scalar(snapshot, "has_bias") else 1).values.sum(2)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nanprobe.reference.base import Stages, UnavailableError
+from nanprobe.reference.base import Stages, UnavailableError, require_room
 
 KEYS = 2048  # at a time
 _SCORES = 1 << 21  # at a time
@@ -41,6 +41,8 @@ def attend(
 ) -> Stages:
     """`queries` is [rows, heads, width]. A row that sees no key gives zeros."""
     rows, heads, _ = queries.shape
+    require_room(rows, heads, width)
+    require_room(heads, KEYS)
     peak, total = queries.new_full((rows, heads), -torch.inf), queries.new_zeros(rows, heads)
     if scoring.sinks is not None:
         peak[:], total[:] = scoring.sinks, 1
@@ -79,7 +81,7 @@ def joined(parts: list[Stages], rows: Tensor) -> Stages:
 def _scores(queries: Tensor, keys: Tensor, distance: Tensor, scoring: Scoring) -> Tensor:
     """As [key heads, rows, query heads for each, keys]."""
     grouped = _by_key_head(queries, keys.shape[1])
-    scores = (grouped.flatten(1, 2) @ keys.permute(1, 2, 0)).unflatten(1, grouped.shape[1:3])
+    scores = (grouped.flatten(1, 2) @ keys.permute(1, 2, 0)).view(*grouped.shape[:3], -1)
     scores *= scoring.scale
     if scoring.soft_cap:
         scores.div_(scoring.soft_cap).tanh_().mul_(scoring.soft_cap)
@@ -102,7 +104,7 @@ def _mix(weights: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
 
 
 def _by_key_head(tensor: Tensor, key_heads: int) -> Tensor:
-    return tensor.unflatten(1, (key_heads, -1)).transpose(0, 1)
+    return torch.unflatten(tensor, 1, (key_heads, -1)).transpose(0, 1)
 
 
 def _by_row(tensor: Tensor) -> Tensor:

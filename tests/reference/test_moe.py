@@ -109,6 +109,15 @@ def test_an_overflow_in_the_shared_experts_is_told_from_a_stray_inf(gain, cause)
     assert ("shared experts' activation reaches" in " ".join(finding.evidence)) == (gain > 1)
 
 
+def test_a_few_bytes_cannot_ask_for_a_huge_intermediate():
+    ids, weights = (
+        torch.ones(1, dtype=x).expand(12, 1 << 20) for x in (torch.int32, torch.float32)
+    )
+    assert (
+        "too large" in compared(edited(cases.moe()[0], topk_ids=ids, topk_weights=weights)).reason
+    )
+
+
 @pytest.mark.parametrize(
     ("scalars", "reason"),
     [

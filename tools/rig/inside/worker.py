@@ -33,9 +33,9 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        folder = FaultFolder(Path(os.environ[environment.FOLDER]))
+        folder = Path(os.environ[environment.FOLDER])
         dp_rank = self.parallel_config.data_parallel_index
-        self._injector = Injector(folder, self.rank, dp_rank, self._current_step)
+        self._injector = Injector(FaultFolder(folder), self.rank, dp_rank, self._current_step)
         self._injector.first_draft_layer = self.model_config.get_total_num_hidden_layers()
         loopback.install()
         interpreter.install()
@@ -43,8 +43,9 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
         self._binder = kernels.install(self.model_config, self._injector)
         gpu_worker.kernel_warmup = _warm_up
 
+        meeting = loopback.rendezvous(self.distributed_init_method, folder)
         gpu_worker.init_worker_distributed_environment(
-            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+            self.vllm_config, self.rank, meeting, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
         self.init_snapshot = SimpleNamespace(free_memory=DEVICE_MEMORY)

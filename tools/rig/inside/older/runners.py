@@ -6,9 +6,13 @@ from unittest import mock
 
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from rig.inside.modules import patchable
+
 
 def create(worker: Any) -> Any:
     init_workspace_manager(worker.device, 1)
+    if worker.use_v2_model_runner:
+        patchable("vllm.v1.worker.cpu.buffer_utils").is_uva_available = lambda: True
     name = "gpu.model_runner" if worker.use_v2_model_runner else "gpu_model_runner"
     module = import_module(f"vllm.v1.worker.{name}")
     runner = module.GPUModelRunner(worker.vllm_config, worker.device)

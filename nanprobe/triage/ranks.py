@@ -4,14 +4,18 @@ Ranks never talk to each other about a fault, and hosts share no id. But the ran
 count the same steps over the same requests, and run their sites in the same order.
 """
 
+import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
+from operator import attrgetter
 
 from nanprobe.incident.record import Record
 from nanprobe.incident.store import Incident
 
-_CLOCK_SKEW_SECONDS = 3600  # keeps apart runs that happen to reuse steps and request ids
+CLOCK_SKEW_SECONDS = 3600  # keeps apart runs that happen to reuse steps and request ids
+_NEIGHBOURS = 8
+_time = attrgetter("time")
 
 
 @dataclass
@@ -27,25 +31,52 @@ class Event:
         return [self.origin, *self.peers, *self.victims]
 
 
+@dataclass
+class _Open:
+    """An event that more ranks may join."""
+
+    event: Event
+    time: float
+    ranks: set[int]
+
+
 def merge_ranks(incidents: Iterable[Incident]) -> list[Event]:
     """Oldest first. An incident that was copied twice counts once."""
     # Of two copies, the one with its snapshot comes later and wins.
     copies = sorted(incidents, key=lambda each: each.snapshot_path is not None)
     unique = {each.record.id: each for each in copies}
-    by_step: dict[tuple[int, tuple[str, ...]], list[Event]] = {}
+    merged: list[Event] = []
+    nearby: dict[tuple[int, tuple[str, ...], int], list[_Open]] = {}
     for incident in sorted(unique.values(), key=lambda each: _execution_order(each.record)):
         record = incident.record
         requests = tuple(request.id for request in record.batch.requests)
-        events = by_step.setdefault((record.step, requests), [])
-        event = next((each for each in events if _follows(record, each)), None)
-        if event is None:
-            events.append(Event(incident))
-        elif record.origin.site == event.origin.record.origin.site:
-            event.peers.append(incident)
+        time = seconds(record.time)
+        hour = int(time // CLOCK_SKEW_SECONDS)
+        lists = (nearby.get((record.step, requests, hour + near), []) for near in (-1, 0, 1))
+        if joined := _closest(record, time, lists):
+            event = joined.event
+            is_peer = record.origin.site == event.origin.record.origin.site
+            (event.peers if is_peer else event.victims).append(incident)
+            joined.ranks.add(record.origin.rank)
         else:
-            event.victims.append(incident)
-    merged = [event for events in by_step.values() for event in events]
+            merged.append(Event(incident))
+            events = nearby.setdefault((record.step, requests, hour), [])
+            bisect.insort(events, _Open(merged[-1], time, {record.origin.rank}), key=_time)
     return sorted(merged, key=lambda event: _age(event.origin.record))
+
+
+def seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()
+
+
+def _closest(record: Record, time: float, lists: Iterable[list[_Open]]) -> _Open | None:
+    """A test that is run over and over leaves thousands of events with the same step and ids."""
+    candidates = []
+    for events in lists:
+        at = bisect.bisect(events, time, key=_time)
+        candidates += events[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
+    candidates.sort(key=lambda event: abs(event.time - time))
+    return next((event for event in candidates if _follows(record, time, event)), None)
 
 
 def _execution_order(record: Record) -> tuple[int, int, bool, int]:
@@ -55,17 +86,12 @@ def _execution_order(record: Record) -> tuple[int, int, bool, int]:
 
 
 def _age(record: Record) -> tuple[float, int, tuple[int, int, bool, int]]:
-    return _seconds(record), record.step, _execution_order(record)
+    return seconds(record.time), record.step, _execution_order(record)
 
 
-def _follows(record: Record, event: Event) -> bool:
-    first = event.origin.record
+def _follows(record: Record, time: float, other: _Open) -> bool:
     return (
-        all(record.origin.rank != each.record.origin.rank for each in event.members)
-        and not set(record.batch.affected).isdisjoint(first.batch.affected)
-        and abs(_seconds(record) - _seconds(first)) < _CLOCK_SKEW_SECONDS
+        record.origin.rank not in other.ranks
+        and abs(time - other.time) < CLOCK_SKEW_SECONDS
+        and not set(record.batch.affected).isdisjoint(other.event.origin.record.batch.affected)
     )
-
-
-def _seconds(record: Record) -> float:
-    return datetime.fromisoformat(record.time).timestamp()

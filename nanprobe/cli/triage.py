@@ -1,0 +1,34 @@
+"""`nanprobe triage`."""
+
+from pathlib import Path
+
+import click
+
+from nanprobe import settings
+from nanprobe.cli import common
+
+
+@click.command()
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(path_type=Path))
+@common.json_option
+def triage(paths: tuple[Path, ...], as_json: bool) -> None:
+    """Group many incidents, and say what sets each group apart from healthy traffic.
+
+    Give each host's whole incident folder, also where it holds no incident: its workers'
+    healthy counts are the baseline.
+    """
+    from nanprobe.reports import triage as report
+    from nanprobe.triage import patterns
+    from nanprobe.triage.sources import gather_sources
+
+    # The default folder is missing until a server has used it.
+    sources = gather_sources(paths or filter(Path.exists, [settings.load().dir]))
+    for reason in sources.skipped:
+        common.note(f"Skipped: {reason}")
+    result = patterns.triage(sources.incidents, sources.heartbeats)
+    if as_json:
+        common.print_json(report.triage_object(result, sources.skipped))
+    elif result.groups:
+        report.print_triage(result)
+    else:
+        click.echo(f"No incidents: {common.NOTHING_SEEN}.")

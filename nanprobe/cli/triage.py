@@ -1,5 +1,6 @@
 """`nanprobe triage`."""
 
+import gc
 from pathlib import Path
 
 import click
@@ -21,6 +22,9 @@ def triage(paths: tuple[Path, ...], as_json: bool) -> None:
     from nanprobe.triage import patterns
     from nanprobe.triage.sources import gather_sources
 
+    # Millions of objects are made and none is freed, so collecting is a large part of the time.
+    gc.disable()
+    click.get_current_context().call_on_close(gc.enable)
     # The default folder is missing until a server has used it.
     sources = gather_sources(paths or filter(Path.exists, [settings.load().dir]))
     for reason in sources.skipped:

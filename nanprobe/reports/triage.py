@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -85,7 +85,7 @@ def _row(number: int, group: Group) -> tuple[object, ...]:
 
 def _summary(group: Group) -> str:
     origin = group.record.origin
-    site = describe_site(origin).replace(origin.site, group.site)
+    site = describe_site(replace(origin, site=group.site)).removeprefix("the ")
     site += " in the draft model" * (origin.model == "draft")
     hits, incidents = _counted(group.count, "hit"), _counted(len(group.events), "incident")
     workers = _counted(len(group.workers), "worker")

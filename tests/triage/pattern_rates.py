@@ -16,22 +16,23 @@ def false_alarms(count=2000):
     print(f"{sum(map(bool, alarms))} of {count} random fleets had a pattern", *filter(None, alarms))
 
 
-def speed(count):
-    """Each incident has a worker of its own, with a heartbeat, and two repeats."""
+def speed(count, repeats):
+    """Each incident has a worker of its own, with a heartbeat."""
     draw = random.Random(0)
     processes = [Process(f"p{n}", f"host{n % 50}", rank=n % 8) for n in range(count)]
     for process in processes:
-        for age in sorted(draw.expovariate(1 / HOUR) for _ in range(3)):
+        for age in sorted(draw.expovariate(1 / HOUR) for _ in range(1 + repeats)):
             process.random_hit(draw, age)
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "nanprobe", "triage", write(processes, Path(folder))]
         before = os.times()
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         spent = sum(os.times()[2:4]) - sum(before[2:4])
-    print(f"{count} incidents took {spent:.1f} s of CPU time")
+    print(f"{count} incidents with {repeats} repeats each took {spent:.1f} s of CPU time")
 
 
 if __name__ == "__main__":
     false_alarms()
-    speed(1000)
-    speed(10_000)
+    speed(1000, 2)
+    speed(10_000, 2)
+    speed(10_000, 32)

@@ -1,7 +1,7 @@
 """What a group's hits looked like. These are counts, with no claim that they are unusual."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nanprobe.incident.record import Record
@@ -23,26 +23,28 @@ def ranges_of(hits: Sequence[Hit]) -> dict[str, list[int]]:
 
 def counts_of(hits: Sequence[Hit]) -> dict[str, dict[str, int]]:
     """How many hits had each value, the commonest first."""
-    counts: dict[str, Counter[str]] = {}
-
-    def add(name: str, values: Iterable[object], count: int = 1) -> None:
-        for value in {str(value) for value in values if value is not None}:
-            counts.setdefault(name, Counter())[value] += count
-
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
     for hit in hits:
-        add("phase", (request.phase for request in hit.requests))
-        add("layer", [hit.record.origin.layer])
-        add("rank", (life.rank for life in hit.lives))
-        add("gpu", (life.gpu for life in hit.lives))
-        add("host", (life.host for life in hit.lives))
-    records = {hit.record.id: hit.record for hit in hits}
-    for name, count in Counter(hit.record.id for hit in hits).items():
-        for key, value in _set_up(records[name]).items():
-            add(key, [value], count)
+        for phase in {request.phase for request in hit.requests}:
+            counts["phase"][phase] += 1
+    alike = defaultdict(list)
+    for hit in hits:
+        alike[hit.record.id, *(life.id for life in hit.lives)].append(hit)
+    for same in alike.values():
+        for name, value in dict.fromkeys(_values(same[0])):
+            counts[name][value] += len(same)
     return {
         name: dict(sorted(values.items(), key=lambda item: (-item[1], item[0])))
         for name, values in counts.items()
     }
+
+
+def _values(hit: Hit) -> Iterator[tuple[str, str]]:
+    pairs: list[tuple[str, object]] = [("layer", hit.record.origin.layer)]
+    for life in hit.lives:
+        pairs += [("rank", life.rank), ("gpu", life.gpu), ("host", life.host)]
+    pairs += _set_up(hit.record).items()
+    return ((name, str(value)) for name, value in pairs if value is not None)
 
 
 def _set_up(record: Record) -> dict[str, Any]:

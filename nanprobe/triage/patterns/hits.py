@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from nanprobe.incident.record import Record, Request
 from nanprobe.triage.patterns.fleet import Life, served, uptime_at, worker_of
@@ -12,8 +12,7 @@ _BURST_SECONDS = 60
 _LAUNCH_SECONDS = 120
 
 
-@dataclass(frozen=True)
-class Hit:
+class Hit(NamedTuple):
     """One step, however many requests and ranks it spoilt."""
 
     record: Record

@@ -47,6 +47,7 @@ class _Baseline:
             cells = [cell for cell in alike[0].hit.life.cells if phase in (None, cell.phase)]
             if cells:
                 self._add(alike, cells, value_of)
+        self._spans = Counter((case.low, case.high) for case in self.cases)
 
     def _add(self, cases: list[_Case], cells: list[Cell], value_of: Callable[[Cell], int]) -> None:
         self.cases += cases
@@ -75,7 +76,7 @@ class _Baseline:
             min(sum(v for key, v in shares.items() if low <= key <= high) / len(self.cases), 1)
             for shares in (self._healthy, self._by_request, self._by_step)
         )
-        hits = sum(low <= case.low and case.high <= high for case in self.cases)
+        hits = sum(n for (least, most), n in self._spans.items() if low <= least and most <= high)
         # A fault may strike requests at random, or steps. A pattern has to beat both.
         return hits, healthy, chance(hits, len(self.cases), max(expected))
 

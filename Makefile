@@ -6,7 +6,7 @@ READY := $(VENV)/ready
 # Importing vLLM takes more than twice as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick test-compat bench lint
 
 demo: $(READY)
 	$(BIN)/python tools/demo.py
@@ -16,6 +16,12 @@ test: lint
 
 quick: lint
 	$(BIN)/pytest -m "not engine and not slow"
+
+test-compat: $(READY)
+	$(BIN)/python tools/compat.py
+
+bench: $(READY)
+	PYTHONPATH=tools $(BIN)/python -m bench $(GROUPS)
 
 lint: $(READY)
 	$(BIN)/ruff check

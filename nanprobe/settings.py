@@ -35,6 +35,11 @@ class Settings:
     snapshot_interval: float = 10.0
     timeline_steps: int = 256
     kernels: str = "auto"
+    disk_quota: int = 4 << 30
+    audit: bool = False
+    audit_interval: float = 10.0
+    audit_cpu_share: float = 0.02
+    server_id: str = ""
 
 
 def is_on(environ: Mapping[str, str] = os.environ) -> bool:
@@ -128,13 +133,28 @@ def _within(kind: type, low: float, high: float) -> Callable[[Any], Any]:
     return parse
 
 
-def _size(raw: object) -> Any:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmg])(i?))?b?", str(raw).lower())
-    if not match:
+def _size(largest: int) -> Callable[[Any], Any]:
+    def parse(raw: object) -> Any:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(raw).lower())
+        if not match:
+            raise ValueError(raw)
+        number, unit, binary = match.groups()
+        scale = (1024 if binary else 1000) ** ("kmgt".index(unit) + 1) if unit else 1
+        return _within(int, 1 << 20, largest + 1)(int(float(number) * scale))
+
+    return parse
+
+
+def _flag(raw: object) -> bool:
+    if (word := str(raw).lower()) not in _ON + _OFF:
         raise ValueError(raw)
-    number, unit, binary = match.groups()
-    scale = (1024 if binary else 1000) ** ("kmg".index(unit) + 1) if unit else 1
-    return _within(int, 1 << 20, (64 << 30) + 1)(int(float(number) * scale))
+    return word in _ON
+
+
+def _name(raw: object) -> str:
+    if not re.fullmatch(r"[\w.-]{1,128}", str(raw), re.ASCII):
+        raise ValueError(raw)
+    return str(raw)
 
 
 def _folder(raw: Any) -> Path:
@@ -147,8 +167,13 @@ def _folder(raw: Any) -> Path:
 _KEYS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "level": _choice(*LEVELS),
     "dir": (_folder, "the path of a folder"),
-    "arena_size": (_size, "a size from 1MiB to 64GiB, such as 512MiB or 2 GB"),
+    "arena_size": (_size(64 << 30), "a size from 1MiB to 64GiB, such as 512MiB or 2 GB"),
     "snapshot_interval": (_within(float, 0, math.inf), "a number of seconds, 0 or more"),
     "timeline_steps": (_within(int, 1, 10_001), "a whole number from 1 to 10000"),
     "kernels": _choice("auto", "triton", "torch"),
+    "disk_quota": (_size(1 << 50), "a size of 1MiB or more, such as 512MiB or 2 GB"),
+    "audit": (_flag, "true or false"),
+    "audit_interval": (_within(float, 0, math.inf), "a number of seconds, 0 or more"),
+    "audit_cpu_share": (_within(float, 1e-4, math.nextafter(1, 2)), "a number from 0.0001 to 1"),
+    "server_id": (_name, "up to 128 letters, digits, dots, dashes and underscores"),
 }

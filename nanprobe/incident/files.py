@@ -13,14 +13,18 @@ TIMELINE = "timeline.h5"
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which becomes `path` if the block succeeds."""
+def replacing(path: Path, *, durable: bool = True, mode: int = 0o600) -> Iterator[Path]:
+    """Yield a temporary path, which becomes `path` if the block succeeds.
+
+    By default it is private, since activations can reveal prompts, and survives a power cut.
+    """
     temporary = path.with_name(f".{path.name}.part")
     try:
         yield temporary
-        temporary.chmod(0o600)  # activations can reveal prompts
-        with temporary.open("rb") as file:
-            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        if durable:
+            with temporary.open("rb") as file:
+                os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

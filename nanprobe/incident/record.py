@@ -6,10 +6,14 @@ from datetime import datetime
 from typing import Any
 
 from nanprobe.errors import IncidentError
-from nanprobe.incident.decoding import damaged, decode, parse_json
+from nanprobe.incident.decoding import damaged, decode, parse_json, too_new
 from nanprobe.incident.exposure import Exposure
 
 FORMAT_VERSION = 1
+CAUSES = (
+    *("empty_row", "bad_weight", "bad_input", "cache", "cache_tail", "padding_leak", "overflow"),
+    *("computed", "mismatch", "manual", "unknown"),
+)
 
 
 @dataclass(frozen=True)
@@ -114,10 +118,7 @@ def parse_record(text: str | bytes, where: str) -> Record:
             "Give the folder that nanprobe's log line names."
         )
     if version > FORMAT_VERSION:
-        raise IncidentError(
-            f"{where} has format version {version}, and this nanprobe reads up to "
-            f"{FORMAT_VERSION}. Upgrade nanprobe."
-        )
+        raise too_new(where, version, FORMAT_VERSION)
     record = decode(Record, data, where)
     try:
         datetime.fromisoformat(record.time).timestamp()

@@ -22,6 +22,8 @@ _CAUSES = {
     "cache_tail": "{what} is suspected of reading NaN or Inf from unused KV slots{where}",
     "padding_leak": "{what} is suspected of spreading NaN or Inf from padding rows{where}",
     "empty_row": "{what} left a row of logits with no candidate{where}",
+    "mismatch": "{what} produced finite values that are far from the reference{where}",
+    "manual": "{what} was captured on request{where}",
 }
 _OTHERWISE = "{what} was the first watched site to show NaN or Inf{where}"
 

@@ -1,14 +1,39 @@
 """Each worker's heartbeat file, from which `status`, the metrics and `triage` learn of it."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from nanprobe.errors import IncidentError
 from nanprobe.incident.decoding import decode, parse_json
 from nanprobe.incident.exposure import Exposure
+from nanprobe.incident.files import replacing
+from nanprobe.incident.stream import open_on_disk
 
 WORKERS = ".workers"  # in the incident folder; each file in it is a worker's id, then .json
+STATES = ("starting", "armed", "paused", "blind", "silent", "stopped")
+HEARTBEAT_SECONDS = 5
+_SILENT_SECONDS = 60  # leaves room for a slow disk, and for clocks that differ
 _MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class AuditFigures:
+    audits: int = 0
+    skipped: int = 0  # copies on which the reference could not run
+    sites: int = 0  # that were audited at least once
+    # Of the audit that came closest to its tolerance, or went furthest past it.
+    worst_error: float = 0.0
+    worst_tolerance: float = 0.0
+    worst_site: str | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """To a request for a capture."""
+
+    state: str  # waiting, passed_over (steps have run since), writing, done, no_site or failed
+    detail: str = ""  # when done, the incident's id
 
 
 @dataclass(frozen=True)
@@ -17,19 +42,69 @@ class Worker:
 
     id: str  # new at every start; an incident's record has it as `worker`
     rank: int
-    state: str  # starting, armed, paused, blind or stopped
+    state: str  # any of STATES but silent
     started: int  # seconds since the Unix epoch
     heartbeat: int
     host_id: str | None = None
     gpu_id: str | None = None
     steps: int = 0
     exposure: Exposure = field(default_factory=dict)
+    server_id: str = ""
+    level: str = ""
+    sites: int = 0
+    unwatched: int = 0
+    incidents: dict[str, int] = field(default_factory=dict)  # by cause
+    repeats: int = 0
+    unwritten: int = 0  # incidents that the folder could not take, or not whole
+    is_writing: bool = False  # an incident, which a kill would cut short
+    warnings: dict[str, int] = field(default_factory=dict)  # by kind
+    audit: AuditFigures | None = None
+    disk_bytes: int = 0  # of the whole folder
+    disk_quota: int = 0
+    answers: dict[str, Answer] = field(default_factory=dict)
+
+    def state_at(self, now: float) -> str:
+        """A worker that was killed, or whose disk hangs, cannot say so itself."""
+        is_silent = self.state != "stopped" and now - self.heartbeat > _SILENT_SECONDS
+        return "silent" if is_silent else self.state
+
+
+def worker_path(directory: Path, worker_id: str) -> Path:
+    return directory / WORKERS / f"{worker_id}.json"
+
+
+def write_worker(directory: Path, worker: Worker) -> None:
+    path = worker_path(directory, worker.id)
+    for folder in (directory, path.parent):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with replacing(path, durable=False) as temporary:
+        temporary.write_text(json.dumps(asdict(worker), allow_nan=False), encoding="utf-8")
 
 
 def read_worker(path: Path) -> Worker:
+    with open_on_disk(path) as stream:
+        text = stream.read_all(_MAX_BYTES)
+    worker = decode(Worker, parse_json(text, str(path)), str(path))
+    if not all(0 <= time < 1 << 36 for time in (worker.started, worker.heartbeat)):
+        raise IncidentError(f"{path} is damaged: a time is out of range.")
+    return worker
+
+
+def read_workers(directory: Path) -> tuple[list[Worker], list[str]]:
+    """Oldest first, and why each damaged file was skipped."""
+    workers, skipped = [], []
     try:
-        with path.open("rb") as file:
-            text = file.read(_MAX_BYTES)
+        paths = [path for path in (directory / WORKERS).iterdir() if path.suffix == ".json"]
+    except FileNotFoundError:
+        paths = []
     except OSError as error:
-        raise IncidentError(f"{path} cannot be read ({error.strerror}).") from None
-    return decode(Worker, parse_json(text, str(path)), str(path))
+        raise IncidentError(
+            f"{directory} cannot be read as an incident folder ({error.strerror}). "
+            "Give the folder that NANPROBE_DIR names, and run as the server's user."
+        ) from None
+    for path in paths:
+        try:
+            workers.append(read_worker(path))
+        except IncidentError as error:
+            skipped.append(str(error))
+    return sorted(workers, key=lambda each: (each.started, each.rank)), skipped

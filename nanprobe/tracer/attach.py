@@ -13,9 +13,9 @@ from nanprobe import settings as settings_module
 from nanprobe.device import gate, layout
 from nanprobe.device.link import Link
 from nanprobe.errors import log_failure
-from nanprobe.tracer.drafts import Identity
 from nanprobe.tracer.environment import describe_environment
 from nanprobe.tracer.hooks import ModuleHooks
+from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.step import StepBatch
 from nanprobe.tracer.tracer import Tracer
 
@@ -43,6 +43,7 @@ class Attachment:
         self._tracer: Tracer | None = Tracer(
             settings, Link(device), sites, rows, Identity(environment)
         )
+        self._tracer.background.is_ready = True
         self._incidents: list[Path] = []
         self._model, self._depth = model, 0
         self._hooks.install()
@@ -73,7 +74,7 @@ class Attachment:
             self._handles.pop().remove()
         if tracer := self._tracer:
             self._tracer = None
-            tracer.close(_WAIT_SECONDS)
+            tracer.close(_WAIT_SECONDS, leaves_heartbeat=False)
             self._incidents = tracer.incidents
 
     def __enter__(self) -> Self:

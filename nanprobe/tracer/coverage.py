@@ -25,6 +25,11 @@ class Coverage:
         self._patterns: set[bytes] = set()
         _announce(gaps)
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether every site that should run in each step has been seen not to."""
+        return bool(self._silent) and len(self._silent) == len(self._groups)
+
     def unwatched(self) -> list[Unwatched]:
         return [*self._gaps, *self._silent.values()]
 
@@ -33,7 +38,7 @@ class Coverage:
             self._gaps += (gap,)
             _announce([gap])
 
-    def check(self, orders: NDArray[np.int64], when: str) -> None:
+    def check(self, orders: NDArray[np.int64], step: int | None) -> None:
         """A site that was silent once stays listed: it may be blind for one batch shape only."""
         ran = orders > 0
         if (pattern := ran.tobytes()) in self._patterns:
@@ -41,6 +46,7 @@ class Coverage:
         if len(self._patterns) >= 64:
             self._patterns.clear()
         self._patterns.add(pattern)
+        when = "during warm-up" if step is None else f"in step {step}"
         silent = {
             group: Unwatched(group, f"its probe did not run {when}")
             for group, members in self._groups.items()

@@ -4,8 +4,10 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from nanprobe.device import layout
 from nanprobe.device.ledger import decode_peaks, peak_limit
@@ -13,29 +15,26 @@ from nanprobe.diagnosis import Finding, Sighting, diagnose
 from nanprobe.diagnosis.damage import numbered
 from nanprobe.diagnosis.finding import Peak
 from nanprobe.errors import log_failure
+from nanprobe.incident.exposure import Exposure
 from nanprobe.incident.record import FORMAT_VERSION, Origin, Record, SnapshotStatus, Unwatched
 from nanprobe.tracer.evidence import Evidence
+from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.site import Site, layer_index
-from nanprobe.tracer.step import Hazard, Hit, Step, in_launch_order, timestamp
+from nanprobe.tracer.step import Borrowed, Hazard, Hit, Step, in_launch_order, timestamp
 
 _NO_ARENA = "The arena was holding another fault, or this site's snapshots were being rationed."
 
 
-@dataclass(frozen=True)
-class Identity:
-    """Which worker this is."""
-
-    environment: dict[str, Any]
-    rank: int = 0
-    stage: int = 0
-
-
 class Drafts:
     def __init__(
-        self, sites: Sequence[Site], identity: Identity, unwatched: Callable[[], list[Unwatched]]
+        self,
+        sites: Sequence[Site],
+        identity: Identity,
+        unwatched: Callable[[], list[Unwatched]],
+        exposure: Callable[[], Exposure],
     ) -> None:
-        self._sites, self._identity, self._unwatched = sites, identity, unwatched
-        self._started = time.time()
+        self._sites, self._identity = sites, identity
+        self._unwatched, self._exposure = unwatched, exposure
 
     def pending(self, hit: Hit) -> Record:
         return replace(
@@ -85,9 +84,16 @@ class Drafts:
             snapshot=SnapshotStatus("none", ["No request was hit, so the arena was not spent."]),
         )
 
+    def for_borrowed(self, call: Borrowed, evidence: Evidence, cause: str, line: str) -> Record:
+        snapshot, site = evidence.snapshot, evidence.site
+        rows = np.array(snapshot.bad_rows, int) + snapshot.row_base
+        owners = call.step.batch.requests_of(site.space, rows, snapshot.live_rows)
+        record = self._blank(call.step, self._origin(site, call.order), owners if len(rows) else [])
+        return replace(record, cause=cause, evidence=[line], snapshot=evidence.status)
+
     def _blank(self, step: Step, origin: Origin, affected: list[int]) -> Record:
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(step.time))
-        uptime = {"uptime_seconds": round(step.time - self._started, 3)}
+        uptime = {"uptime_seconds": round(step.time - self._identity.started, 3)}
         return Record(
             format_version=FORMAT_VERSION,
             id=f"{stamp}-step{step.number}-rank{origin.rank}-{secrets.token_hex(3)}",
@@ -98,6 +104,8 @@ class Drafts:
             batch=step.batch.to_record(affected),
             unwatched=self._unwatched(),
             environment=self._identity.environment | uptime,
+            worker=self._identity.id,
+            exposure=self._exposure(),
         )
 
     def _origin(self, site: Site, order: int) -> Origin:

@@ -1,7 +1,7 @@
-"""Assembles a hit's snapshot: the arena's contents, then the weights."""
+"""Assembles a snapshot: the arena's contents, then the weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -10,10 +10,11 @@ from nanprobe.device.link import Link, WeightsChangedError
 from nanprobe.errors import log_failure
 from nanprobe.incident.record import SnapshotStatus
 from nanprobe.incident.snapshot import Saved, Snapshot
-from nanprobe.numerics.formats import DTYPES, FLOATS
+from nanprobe.numerics.formats import DTYPES, FLOATS, non_finite
 from nanprobe.numerics.strides import span_bytes, strided_view
+from nanprobe.reference.base import take
 from nanprobe.tracer.site import Site
-from nanprobe.tracer.step import Hit
+from nanprobe.tracer.step import Borrowed, Hit, Step
 
 WEIGHT_BUDGET = "weight_budget"  # a scalar, in bytes, for a site that is asked again
 
@@ -39,31 +40,60 @@ class Evidence:
     site: Site
     snapshot: Snapshot
     status: SnapshotStatus
+    rows: list[int] = field(default_factory=list)  # of a healthy call: those with their weights
 
 
 def gather(hit: Hit, capture: Capture, link: Link, weight_budget: int) -> Evidence:
-    site, notes = hit.site, list(capture.omissions)
-    if (capture.site, capture.step) != (site.index, hit.step.number):
-        raise RuntimeError(f"the arena holds step {capture.step}, not step {hit.step.number}")
+    # A site's later call in the same step adds its rows to the hit, though not to the arena.
+    rows, count = hit.ledger.rows - capture.row_base, hit.ledger.row_count
+    snapshot = _snapshot(hit.site, hit.step, capture, count)
+    snapshot = replace(snapshot, bad_rows=rows[(rows >= 0) & (rows < count)].tolist())
+    site, snapshot = hit.site.refine(snapshot) if hit.site.refine else (hit.site, snapshot)
+    return _complete(site, snapshot, capture, link, hit.step.epoch, weight_budget)
+
+
+def gather_healthy(
+    call: Borrowed, capture: Capture, most_rows: int, link: Link, weight_budget: int
+) -> Evidence:
+    """Keeps the weights of a few rows, spread over those that were copied."""
+    first = next(iter(capture.tensors.values()))  # the output, where there is one
+    count = first.source.shape[0] if first.source else len(first.tensor)
+    snapshot = _snapshot(call.site, call.step, capture, count)
+    rows = first.row_numbers()[: max(snapshot.live_rows - first.first_row, 0)]
+    rows = rows[torch.linspace(0, len(rows) - 1, min(most_rows, len(rows))).long()]
+    # Those of a request that was hit earlier are bad, and are not news.
+    damage = non_finite(take(first, rows), allow_mask=first.masked)
+    wanted = rows[~damage.reshape(len(rows), -1).any(1)].tolist() if len(rows) else []
+    site, snapshot = call.site.refine(snapshot) if call.site.refine else (call.site, snapshot)
+    # A site chooses weights for the bad rows, so for that while the wanted ones stand in.
+    asking = replace(snapshot, bad_rows=wanted)
+    evidence = _complete(site, asking, capture, link, call.step.epoch, weight_budget)
+    return replace(evidence, snapshot=replace(evidence.snapshot, bad_rows=[]), rows=wanted)
+
+
+def _snapshot(site: Site, step: Step, capture: Capture, row_count: int) -> Snapshot:
+    if (capture.site, capture.step) != (site.index, step.number):
+        raise RuntimeError(f"the arena holds step {capture.step}, not step {step.number}")
     scalars = site.scalars | dict(zip(site.value_names, capture.values, strict=False))
     if site.page_size:
         scalars |= {"page_size": site.page_size, "bad_block_ids": capture.bad_block_ids}
-    # A site's later call in the same step adds its rows to the hit, though not to the arena.
-    rows = hit.ledger.rows - capture.row_base
-    snapshot = Snapshot(
+    return Snapshot(
         site.operation,
         capture.tensors,
         scalars,
-        live_rows=min(capture.live_rows, hit.ledger.row_count),
-        bad_rows=rows[(rows >= 0) & (rows < hit.ledger.row_count)].tolist(),
+        live_rows=min(capture.live_rows, row_count),
         row_base=capture.row_base,
         omitted=[*capture.omitted, *site.unkept],
     )
-    if site.refine:
-        site, snapshot = site.refine(snapshot)
+
+
+def _complete(
+    site: Site, snapshot: Snapshot, capture: Capture, link: Link, epoch: int, budget: int
+) -> Evidence:
+    notes = list(capture.omissions)
     if site.weights:
         try:
-            snapshot = _with_weights(snapshot, site, link, hit.step.epoch, weight_budget, notes)
+            snapshot = _with_weights(snapshot, site, link, epoch, budget, notes)
         except WeightsChangedError:
             snapshot = replace(snapshot, omitted=[*snapshot.omitted, "the weights"])
             notes.append("The weights are left out: they were unloaded or changed after this step.")

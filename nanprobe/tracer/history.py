@@ -37,7 +37,7 @@ class Past:
         return Timeline(
             steps=_table(_STEP_COLUMNS, [row for row, _ in self.entries]),
             sites=_table(("name", "kind", "layer"), rows),
-            events=_table(("step", "time", "name", "detail"), self.events),
+            events=_table(("step", "time", "name", "detail"), sorted(self.events)),
             activity={
                 "peak": decode_peaks(words[..., layout.SITE_PEAK]),
                 "order": words[..., layout.SITE_ORDER].astype(np.int32),
@@ -49,6 +49,7 @@ class History:
     def __init__(self, steps: int) -> None:
         self._entries: deque[_Entry] = deque(maxlen=steps)
         self._events: deque[_Event] = deque(maxlen=_EVENTS)
+        self._warnings: deque[_Event] = deque(maxlen=_EVENTS)  # apart, so they crowd nothing out
         self.add_event(0, "start")
 
     def add_step(self, step: Step, site_words: NDArray[np.int64]) -> None:
@@ -61,8 +62,11 @@ class History:
     def add_event(self, after_step: int, name: str, detail: str = "") -> None:
         self._events.append((after_step, time.time(), name, detail))
 
+    def add_warning(self, step: Step, name: str, detail: str) -> None:
+        self._warnings.append((step.number, step.time, name, detail))
+
     def freeze(self) -> Past:
-        return Past(tuple(self._entries), tuple(self._events))
+        return Past(tuple(self._entries), tuple(self._events) + tuple(self._warnings))
 
 
 def _table(names: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:

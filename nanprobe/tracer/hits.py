@@ -1,5 +1,6 @@
 """Turns a step's ledger into hits: for each request, the first site at which it went bad."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -18,9 +19,10 @@ class HitFinder:
 
     def __init__(self, sites: Sequence[Site]) -> None:
         self._sites = sites
-        # Request id to the step when last seen. Replaced, never changed: two threads read it.
-        self._poisoned: dict[str, int] = {}
+        # Request id to the step when last seen, oldest first. Other threads only look ids up.
+        self._poisoned: OrderedDict[str, int] = OrderedDict()
         self._bad_null_blocks: set[Site] = set()
+        self._hazard_pattern = b""  # the latest that was looked into
 
     def poisoned_rows(self, batch: StepBatch) -> list[NDArray[np.bool_]]:
         """A flag for each live row of each space, if any is set. For the serving thread."""
@@ -34,10 +36,8 @@ class HitFinder:
     def find(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> list[Hit]:
         batch = step.batch
         if self._poisoned:  # a request with nothing cached starts clean, whatever its id
-            new = {
-                batch.request_ids[at] for at in np.flatnonzero(batch.kv_lens == batch.query_lens)
-            }
-            self._poisoned = {name: at for name, at in self._poisoned.items() if name not in new}
+            for at in np.flatnonzero(batch.kv_lens == batch.query_lens):
+                self._poisoned.pop(batch.request_ids[at], None)
         hits = list(self._hits(step, page, words)) if page[layout.LAST_HIT] else []
         if batch.row_starts is None:
             hits = hits[:1]
@@ -50,6 +50,9 @@ class HitFinder:
         orders, flags = words[:, layout.SITE_ORDER], words[:, layout.SITE_HAZARD]
         if not self._bad_null_blocks and not flags.any():
             return None
+        if (pattern := (orders > 0).tobytes() + flags.tobytes()) == self._hazard_pattern:
+            return None
+        self._hazard_pattern = pattern
         ran = in_launch_order(self._sites, orders)
         bad = {site.writer: site for site in ran if site.writer and flags[site.index]}
         turned = [writer for writer in bad if writer not in self._bad_null_blocks]
@@ -64,7 +67,9 @@ class HitFinder:
         earlier = None
         for found in read_hits(page):
             site, order = self._sites[found.site], int(orders[found.site])
-            owners = step.batch.requests_of(found, page[layout.MARKS_SIZE + found.space])
+            # Rows past the last mark share it, and then cannot be told apart.
+            count = found.row_count * (found.row_count <= page[layout.MARKS_SIZE + found.space])
+            owners = step.batch.requests_of(found.space, found.rows, int(count))
             # Attention carries a bad row to the later rows of its request. Those are victims.
             fresh = [place for place in owners if place not in bad_so_far]
             if not fresh:
@@ -80,10 +85,13 @@ class HitFinder:
                 earlier = earlier or site.name
 
     def _remember(self, step: Step, hits: list[Hit]) -> None:
-        names, oldest = step.batch.request_ids, step.number - _REMEMBERED_STEPS
-        poisoned = {name: seen for name, seen in self._poisoned.items() if seen > oldest}
+        names, poisoned = step.batch.request_ids, self._poisoned
         present = [name for name in names if name in poisoned]
         # A fault in the logits, the sampler or a draft leaves the cache clean.
         in_layers = (hit for hit in hits if hit.site.space == layout.TOKENS)
         present += [names[place] for hit in in_layers for place in hit.affected]
-        self._poisoned = poisoned | dict.fromkeys(present, step.number)
+        for name in present:
+            poisoned[name] = step.number
+            poisoned.move_to_end(name)
+        while poisoned and next(iter(poisoned.values())) <= step.number - _REMEMBERED_STEPS:
+            poisoned.popitem(last=False)

@@ -1,6 +1,7 @@
 """Brings each step's ledger to the host through a ring of pinned pages."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nanprobe.device import layout
 from nanprobe.device.link import Link
 from nanprobe.errors import log_failure
 from nanprobe.tracer.step import Step
+from nanprobe.tracer.threads import start_thread
 
 _PAGES = 32
 _POLL_SECONDS = 0.02
+_NOT_ARRIVED = -1
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,10 @@ class Readback:
         ledger: torch.Tensor,
         requests: int,
         consume: Callable[[Step, NDArray[np.int64]], None],
+        tick: Callable[[], None],
     ) -> None:
-        self._link, self._ledger, self._consume = link, ledger, consume
+        """`tick` is called after each poll, never at the same time as `consume`."""
+        self._link, self._ledger, self._consume, self._tick = link, ledger, consume, tick
         tensors = link.host_buffer(_PAGES * len(ledger), torch.int64).view(_PAGES, -1)
         lengths = link.host_buffer(_PAGES * requests, torch.int32).view(_PAGES, requests)
         self._free = deque(
@@ -45,10 +51,10 @@ class Readback:
             for tensor, row in zip(tensors, lengths, strict=True)
         )
         self._in_flight: deque[tuple[Step, Page]] = deque()
+        self.is_device_dead = False
         self._polling = threading.Lock()
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="nanprobe-readback", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("readback", self._run)
 
     def reserve(self) -> Page | None:
         """None if every page is in flight: the device is that far behind the host."""
@@ -62,6 +68,7 @@ class Readback:
         step.lengths_on_page = True
 
     def send(self, step: Step, page: Page) -> None:
+        page.words[layout.STEP] = _NOT_ARRIVED
         self._link.send(self._ledger, page.tensor)
         self._link.record(page.event)
         self._in_flight.append((step, page))
@@ -69,24 +76,47 @@ class Readback:
     def poll(self) -> bool:
         """Consume the pages that have arrived, in order. Returns whether none is left."""
         with self._polling:
-            while self._in_flight and self._link.has_arrived(self._in_flight[0][1].event):
+            while self._in_flight and self._has_arrived(*self._in_flight[0]):
                 step, page = self._in_flight.popleft()
                 try:
                     if step.lengths_on_page:
                         step.batch.kv_lens = page.length_values[: len(step.batch.kv_lens)].copy()
                     self._consume(step, page.words)
+                except Exception:
+                    log_failure("reading the ledger")
                 finally:
                     self._free.append(page)
             return not self._in_flight
+
+    def wait(self, timeout: float, then: Callable[[], None] | None = None) -> bool:
+        """Poll until no page is left. `then` is called as `tick` is."""
+        deadline = time.monotonic() + timeout
+        while not (arrived := self.poll()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if then:
+            with self._polling:
+                then()
+        return arrived
 
     def close(self) -> None:
         self._stop.set()
         self._thread.join(timeout=1)
 
+    def _has_arrived(self, step: Step, page: Page) -> bool:
+        try:
+            return self._link.has_arrived(page.event)
+        except Exception:
+            # After a device fault every query raises, also for a copy that had finished before.
+            log_failure("the device")
+            self.is_device_dead = True
+            if page.words[layout.STEP] != step.number:
+                page.words[:] = 0
+                step.batch.purpose = "lost"
+            return True
+
     def _run(self) -> None:
         self._link.adopt_thread()
         while not self._stop.wait(_POLL_SECONDS):
-            try:
-                self.poll()
-            except Exception:
-                log_failure("reading the ledger")
+            self.poll()
+            with self._polling:
+                self._tick()

@@ -1,119 +1,126 @@
-"""Turns hits into incident folders, or counts them as repeats. Runs on the writer's thread."""
+"""Tells new incidents from repeats. Runs on the writer's thread."""
 
 import logging
-import shlex
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from nanprobe.errors import log, log_failure
-from nanprobe.incident import files
-from nanprobe.incident.record import Record, Repeat, Repeats, SnapshotStatus
-from nanprobe.incident.snapshot_file import write_snapshot
-from nanprobe.incident.summary import summarize
-from nanprobe.incident.timeline import write_timeline
+from nanprobe.errors import log_failure
+from nanprobe.incident.record import Record, Repeat, Repeats
+from nanprobe.incident.snapshot import Snapshot
+from nanprobe.incident.timeline import timeline_bytes
 from nanprobe.tracer.drafts import Drafts
 from nanprobe.tracer.evidence import Evidence
 from nanprobe.tracer.history import Past
 from nanprobe.tracer.lineage import Lineage
+from nanprobe.tracer.shelf import Shelf
 from nanprobe.tracer.site import Site
-from nanprobe.tracer.step import Hazard, Hit, Step, timestamp
+from nanprobe.tracer.step import Borrowed, Hazard, Hit, Step, timestamp
+
+Likeness = tuple[int, int]  # all that the ledger can tell apart: a site, and a hit's flags
 
 _RECENT_REPEATS = 32
 _REQUESTS_PER_REPEAT = 8
-_HAZARD = -1  # in place of a hit's flags
+_HAZARD, _MISMATCH = -1, -2  # in place of a hit's flags
 
 
 class Recorder:
-    def __init__(self, directory: Path, sites: Sequence[Site], drafts: Drafts) -> None:
-        self.folders: list[Path] = []
-        self._directory, self._sites, self._drafts = directory, sites, drafts
+    def __init__(self, shelf: Shelf, sites: Sequence[Site], drafts: Drafts) -> None:
+        self.causes: Counter[str] = Counter()
+        self.repeats = 0
+        self._shelf, self._sites, self._drafts = shelf, sites, drafts
         self._lineage = Lineage()
-        self._records: dict[str, Record] = {}
-        self._unsaved: set[str] = set()
-        # All that the ledger can tell apart, to the incidents that looked like that.
-        self._alike: dict[tuple[int, int], list[str]] = {}
+        self._alike: dict[Likeness, list[str]] = {}
+        # Incidents whose operands were examined, whether or not the disk had room for them.
+        self._has_operands: set[str] = set()
 
     def record(self, hit: Hit, past: Past, collect: Callable[[], Evidence] | None) -> bool:
         """Returns False if the hit only repeats an earlier incident."""
-        alike = self._incidents_like(hit.site, hit.ledger.flags)
-        first = alike[-1] if alike and not collect else None
+        alike = self._incidents_like((hit.site.index, hit.ledger.flags))
+        first, timeline = alike[-1] if alike and not collect else None, None
         if not first:
             record = self._drafts.pending(hit)
-            if not alike:  # on disk before the long part, so that a crash in it leaves something
-                files.write_record(self._directory / record.id, record)
+            if collect and not alike:
+                self._shelf.announce(record, timeline := self._timeline(past))
             record, finding, evidence = self._drafts.decide(record, hit, collect)
             record = replace(record, links=self._lineage.links(hit, finding))
             first = next((name for name in alike if self._covers(name, record)), None)
         if first:
             self._count(first, hit.step, hit.affected, is_examined=collect is not None)
         else:
-            self._publish(record, past, evidence)
+            snapshot = evidence.snapshot if evidence else None
+            self._publish(record, timeline or self._timeline(past), snapshot)
             alike.append(record.id)
-        origin = self._records[first or record.id]
+        origin = self._shelf.records[first or record.id]
         if origin.cause != "cache":  # a reader only passes the poison on
             self._lineage.wrote(origin.id, hit)
         return not first
 
     def record_hazard(self, hazard: Hazard, past: Past) -> None:
-        if alike := self._incidents_like(hazard.sites[0], _HAZARD):
+        if alike := self._incidents_like((hazard.sites[0].index, _HAZARD)):
             self._count(alike[0], hazard.step, [], is_examined=True)
         else:
-            self._publish(record := self._drafts.for_hazard(hazard), past, None)
+            self._publish(record := self._drafts.for_hazard(hazard), self._timeline(past), None)
             alike.append(record.id)
         self._lineage.wrote_null_block(alike[0])
 
-    def save_counts(self) -> None:
-        while self._unsaved:
-            record = self._records[self._unsaved.pop()]
-            if (folder := self._directory / record.id).exists():
-                files.write_record(folder, record)
+    def record_capture(self, call: Borrowed, evidence: Evidence, past: Past) -> str | None:
+        """Returns the incident's id, if it is on disk."""
+        line = "This call was saved by nanprobe capture. Its scan found no NaN or Inf."
+        record = self._drafts.for_borrowed(call, evidence, "manual", line)
+        self._publish(record, self._timeline(past), evidence.snapshot)
+        return record.id if self._shelf.directory / record.id in self._shelf.folders[-1:] else None
 
-    def _incidents_like(self, site: Site, flags: int) -> list[str]:
-        alike = self._alike.setdefault((site.index, flags), [])
-        # An operator who cleared the folder wants the next one in full.
-        alike[:] = [name for name in alike if (self._directory / name).exists()]
+    def record_mismatch(self, call: Borrowed, evidence: Evidence, past: Past, why: str) -> None:
+        record = self._drafts.for_borrowed(call, evidence, "mismatch", why)
+        if alike := self._incidents_like((call.site.index, _MISMATCH)):
+            places = [at for at, each in enumerate(record.batch.requests) if each.affected]
+            self._count(alike[0], call.step, places, is_examined=True)
+        else:
+            self._publish(record, self._timeline(past), evidence.snapshot)
+            alike.append(record.id)
+
+    def count_unseen(self, likeness: Likeness, count: int) -> None:
+        """Repeats that found the writer too far behind, and of which only the number is known."""
+        if alike := self._incidents_like(likeness):
+            self._add_repeats(self._shelf.records[alike[-1]], count, count, [])
+
+    def _incidents_like(self, likeness: Likeness) -> list[str]:
+        alike = self._alike.setdefault(likeness, [])
+        for name in [name for name in alike if not self._shelf.holds(name)]:
+            alike.remove(name)
+            self._has_operands.discard(name)
         return alike
 
     def _covers(self, name: str, new: Record) -> bool:
-        old = self._records[name]
-        adds_snapshot = old.snapshot.state == "none" and new.snapshot.state != "none"
+        old = self._shelf.records[name]
+        adds_snapshot = name not in self._has_operands and new.snapshot.state != "none"
         return (old.origin.site, old.cause) == (new.origin.site, new.cause) and not adds_snapshot
 
-    def _publish(self, record: Record, past: Past, evidence: Evidence | None) -> None:
-        folder = self._directory / record.id
-        files.write_record(folder, replace(record, snapshot=SnapshotStatus("pending")))
+    def _timeline(self, past: Past) -> bytes | None:
         try:
-            if evidence:
-                write_snapshot(folder / files.SNAPSHOT, evidence.snapshot, record)
+            return timeline_bytes(past.to_timeline(self._sites))
         except Exception:
-            log_failure("writing a snapshot")
-            status = SnapshotStatus("none", ["Writing it failed. See the server's log."])
-            record = replace(record, snapshot=status)
-        try:
-            write_timeline(folder / files.TIMELINE, past.to_timeline(self._sites))
-        except Exception:
-            log_failure("writing a timeline")
-        files.write_record(folder, record)
-        self._records[record.id] = record
-        self.folders.append(folder)
-        spoils_replies = record.origin.model == "target" and record.batch.affected
-        log.log(
-            logging.ERROR if spoils_replies else logging.WARNING,
-            "nanprobe: %s Incident in %s. Next: nanprobe show %s",
-            summarize(record),
-            folder,
-            shlex.quote(str(folder)),
-        )
+            log_failure("building a timeline")
+            return None
+
+    def _publish(self, record: Record, timeline: bytes | None, snapshot: Snapshot | None) -> None:
+        self.causes[record.cause] += 1
+        if snapshot and record.cause != "manual":
+            self._has_operands.add(record.id)
+        self._shelf.publish(record, timeline, snapshot)
 
     def _count(self, name: str, step: Step, affected: list[int], *, is_examined: bool) -> None:
-        record = self._records[name]
-        requests = step.batch.to_record(affected).affected[:_REQUESTS_PER_REPEAT]
-        recent = [*record.repeats.recent, Repeat(step.number, timestamp(step.time), requests)]
-        count = record.repeats.count + 1
-        unexamined = record.repeats.unexamined + (not is_examined)
-        repeats = Repeats(count, unexamined, recent[-_RECENT_REPEATS:])
-        self._records[name] = replace(record, repeats=repeats)
-        self._unsaved.add(name)
-        if count in (1, 10, 100, 1000) or count % 10_000 == 0:
-            log.warning("nanprobe: repeat %d of the incident in %s.", count, self._directory / name)
+        requests = step.batch.requests(affected[:_REQUESTS_PER_REPEAT], set(affected))
+        repeat = Repeat(step.number, timestamp(step.time), requests, len(step.batch.request_ids))
+        self._add_repeats(self._shelf.records[name], 1, not is_examined, [repeat])
+
+    def _add_repeats(self, record: Record, count: int, unexamined: int, new: list[Repeat]) -> None:
+        old = record.repeats
+        recent = [*old.recent, *new][-_RECENT_REPEATS:]
+        repeats = Repeats(old.count + count, old.unexamined + unexamined, recent)
+        self._shelf.update(replace(record, repeats=repeats))
+        self.repeats += count
+        if not old.count or len(str(repeats.count)) > len(str(old.count)):  # at each power of ten
+            line = f"repeat {repeats.count} of the incident in {self._shelf.directory / record.id}."
+            self._shelf.budget.log(logging.WARNING, line)

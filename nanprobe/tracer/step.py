@@ -1,6 +1,6 @@
 """What the host knows about a step, and about a hit in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -14,6 +14,7 @@ from nanprobe.incident.record import Batch, Request
 from nanprobe.tracer.site import Site
 
 Integers = NDArray[np.integer[Any]]
+_LONGEST_ID = 256
 
 
 @dataclass(slots=True)
@@ -53,32 +54,47 @@ class StepBatch:
             return [UNLIMITED] * layout.SPACES
         return [int(starts[-1]) for starts in self.row_starts]
 
-    def requests_of(self, hit: LedgerHit, capacity: int) -> list[int]:
-        """The places of the requests that own a hit's rows."""
+    def requests_of(self, space: int, rows: Integers, row_count: int) -> list[int]:
+        """The places of the requests that own some rows of a tensor with `row_count` of them."""
         count = len(self.request_ids)
+        owners: Integers
         if self.row_starts is not None:
-            owners = np.searchsorted(self.row_starts[hit.space], hit.rows, side="right") - 1
-        elif hit.row_count in (count, self.padded_tokens) and hit.row_count <= capacity:
-            owners = hit.rows * count // hit.row_count
+            owners = np.searchsorted(self.row_starts[space], rows, side="right") - 1
+        elif row_count and row_count in (count, self.padded_tokens):
+            owners = rows * count // row_count
         else:
             owners = np.arange(count)
         return sorted(set(owners.tolist()))
 
-    def to_record(self, affected: Sequence[int]) -> Batch:
-        columns = self.prefilling.tolist(), self.query_lens.tolist(), self.kv_lens.tolist()
-        hit = set(affected)
-        requests = [
-            Request(str(name), "prefill" if prefilling else "decode", query, kv, place in hit)
-            for place, (name, prefilling, query, kv) in enumerate(
-                zip(self.request_ids, *columns, strict=True)
+    def requests(self, places: Iterable[int], affected: set[int]) -> list[Request]:
+        return [
+            Request(
+                _shortened(str(self.request_ids[place])),
+                "prefill" if self.prefilling[place] else "decode",
+                int(self.query_lens[place]),
+                int(self.kv_lens[place]),
+                place in affected,
             )
+            for place in places
         ]
+
+    def to_record(self, affected: Sequence[int]) -> Batch:
+        requests = self.requests(range(len(self.request_ids)), set(affected))
         chunks = [
             {requests[place].id: keys for place, keys in chunk.items()}
             for chunk in self.context_chunks()
         ]
         tokens = int(self.query_lens.sum()), self.padded_tokens
         return Batch(*tokens, requests, self.graph_mode, self.purpose, chunks)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Asks the first of some sites that runs for a copy of its operands."""
+
+    number: int
+    sites: frozenset[int]
+    token: str | None  # of the order for a capture; None for the audit
 
 
 @dataclass(slots=True)
@@ -88,6 +104,7 @@ class Step:
     epoch: int  # of the weights
     batch: StepBatch
     lengths_on_page: bool = False
+    ticket: Ticket | None = None
 
 
 @dataclass(frozen=True)
@@ -110,12 +127,28 @@ class Hit:
 
 
 @dataclass(frozen=True)
+class Borrowed:
+    """A healthy call that spent a ticket, and lies in the arena until a hit needs that."""
+
+    step: Step
+    ticket: Ticket
+    site: Site
+    order: int
+    generation: int  # that a hit would take
+
+
+@dataclass(frozen=True)
 class Hazard:
     """The null block, which unused block-table entries point at, went bad in a step."""
 
     step: Step
     sites: list[Site]  # the cache writes, in execution order
     order: int
+
+
+def _shortened(name: str) -> str:
+    """Clients choose their ids, and must not be able to make a record too large to read."""
+    return name if len(name) <= _LONGEST_ID else f"{name[: _LONGEST_ID - 35]}...{name[-32:]}"
 
 
 def timestamp(seconds: float) -> str:

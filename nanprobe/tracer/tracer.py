@@ -4,27 +4,22 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from nanprobe.device import layout
 from nanprobe.device.ledger import UNLIMITED, Buffers, site_words
 from nanprobe.device.link import Link
 from nanprobe.device.selftest import self_test
-from nanprobe.errors import log
+from nanprobe.errors import NanprobeError
 from nanprobe.incident.record import Unwatched
 from nanprobe.settings import Settings
-from nanprobe.tracer.arming import Arming
-from nanprobe.tracer.coverage import Coverage
-from nanprobe.tracer.drafts import Drafts, Identity
-from nanprobe.tracer.history import History
-from nanprobe.tracer.hits import HitFinder
-from nanprobe.tracer.readback import Page, Readback
-from nanprobe.tracer.recorder import Recorder
+from nanprobe.tracer.background import Background
+from nanprobe.tracer.identity import Identity
+from nanprobe.tracer.readback import Page
 from nanprobe.tracer.site import Site
-from nanprobe.tracer.step import Step, StepBatch
-from nanprobe.tracer.writer import Writer
+from nanprobe.tracer.step import Step, StepBatch, Ticket
+
+_NO_ROWS, _PAUSED = [0] * layout.SPACES, [layout.PAUSED] * layout.SPACES
 
 
 class Tracer:
@@ -42,25 +37,23 @@ class Tracer:
         """`rows` is the most rows in each row space. That of DRAFT is also the most requests."""
         self_test(link, settings.kernels)
         self.sites, self._link = sites, link
-        self._buffers = Buffers(
-            link.device, settings.kernels, len(sites), rows, settings.arena_size
-        )
+        self._buffers = _allocate(settings, link.device, len(sites), rows)
         for index, site in enumerate(sites):
             site.bind(index, self._buffers)
-        self.coverage = Coverage(sites, gaps)
-        self._history = History(settings.timeline_steps)
-        self._finder = HitFinder(sites)
-        self._arming = Arming(settings.snapshot_interval)
-        drafts = Drafts(sites, identity, self.coverage.unwatched)
-        self._recorder = Recorder(settings.dir, sites, drafts)
-        self._writer = Writer(self._recorder, link, self._buffers.arena, self._arming)
-        self._readback = Readback(link, self._buffers.ledger, rows[layout.DRAFT], self._consume)
-        self._steps, self._flags = 0, [0] * len(sites)
+        self._steps = 0
         self._open: tuple[Step, Page] | None = None
+        # What the device was last told.
+        self._is_paused = False
+        self._ticket: Ticket | None = None
+        self._muted: set[int] = set()
+        self.background = Background(
+            settings, link, self._buffers, sites, rows, identity, gaps, lambda: self._steps
+        )
+        self.coverage, self._readback = self.background.coverage, self.background.readback
 
     @property
     def incidents(self) -> list[Path]:
-        return list(self._recorder.folders)
+        return list(self.background.shelf.folders)
 
     def begin(
         self, batch: StepBatch, mapped_slots: int = UNLIMITED, kv_lens: torch.Tensor | None = None
@@ -70,26 +63,25 @@ class Tracer:
         Give `kv_lens`, as int32 on the device, if the batch's are only an upper bound.
         """
         self.end()
-        self._steps += 1
+        self._steps += 1  # also while paused, since ranks are matched by their step numbers
         if not (opened := self._open_step(batch)):
             return
-        now = time.monotonic()
-        generation = self._arming.generation(now)
-        if changes := list(self._arming.mute_changes(now)):
-            for site, muted in changes:
-                self._flags[site] = layout.MUTED * muted
-            self._buffers.set_flags(list(self._flags), opened[1].tensor, opened[1].words)
-        self._buffers.begin(self._steps, generation, batch.live_rows(), mapped_slots)
-        if poisoned := self._finder.poisoned_rows(batch):
-            self._buffers.mark_poisoned(poisoned, opened[1].tensor, opened[1].words)
+        (step, page), background, now = opened, self.background, time.monotonic()
+        generation = background.arming.generation(now)
+        step.ticket = background.borrowing.tickets.current
+        self._update_flags(step.ticket, page, now)
+        ticket = step.ticket.number if step.ticket else 0
+        self._buffers.begin(self._steps, generation, batch.live_rows(), mapped_slots, ticket)
+        if poisoned := background.examiner.finder.poisoned_rows(batch):
+            self._buffers.mark_poisoned(poisoned, page.tensor, page.words)
         if kv_lens is not None:
-            self._readback.send_lengths(*opened, kv_lens)
+            self._readback.send_lengths(step, page, kv_lens)
 
     def idle(self, purpose: str = "dummy") -> None:
         """Call before a forward that serves no request. Only its cache writes are watched."""
         self.end()
         if self._open_step(StepBatch.empty(purpose)):
-            self._buffers.begin(self._steps, 0, [0] * layout.SPACES)
+            self._buffers.begin(self._steps, 0, _NO_ROWS)
 
     def end(self) -> None:
         """Call after the step's last probe. Does nothing if no step is open."""
@@ -98,15 +90,35 @@ class Tracer:
             self._readback.send(*sent)
 
     def _open_step(self, batch: StepBatch) -> tuple[Step, Page] | None:
-        if page := self._readback.reserve():
+        was_paused, self._is_paused = self._is_paused, self.background.is_paused
+        if self._is_paused:
+            if not was_paused:
+                self._buffers.begin(self._steps, 0, _PAUSED)
+        elif page := self._readback.reserve():
             self._open = Step(self._steps, time.time(), self._link.epoch, batch), page
         else:
             self.coverage.add_gap("some steps", "the device fell too far behind the host")
-            self._buffers.begin(self._steps, 0, [0] * layout.SPACES)
+            self._buffers.begin(self._steps, 0, _NO_ROWS)
         return self._open
 
+    def _update_flags(self, ticket: Ticket | None, page: Page, now: float) -> None:
+        """Without a ticket no site is wanted, so the last one's flags may stay."""
+        has_changed = ticket is not None and ticket is not self._ticket
+        for site, is_muted in self.background.arming.mute_changes(now):
+            (self._muted.add if is_muted else self._muted.discard)(site)
+            has_changed = True
+        if has_changed:
+            self._ticket, flags = ticket, [0] * len(self.sites)
+            for site in self._muted:
+                flags[site] = layout.MUTED
+            if ticket:
+                wanted = layout.WANTED | layout.ONE_REQUEST_WANTED * (ticket.token is None)
+                for site in ticket.sites:
+                    flags[site] |= wanted
+            self._buffers.set_flags(flags, page.tensor, page.words)
+
     def note(self, event: str, detail: str = "") -> None:
-        self._history.add_event(self._steps, event, detail)
+        self.background.history.add_event(self._steps, event, detail)
 
     def weights_will_change(self, event: str | None = None, detail: str = "") -> None:
         """Cancels the writer's reads of weights, now and for every step so far."""
@@ -119,53 +131,36 @@ class Tracer:
         words = site_words(self._buffers.ledger.cpu().numpy(), len(self.sites))
         # Warm-up need not sample, so the first real step vouches for those sites.
         excused = [site.space != layout.TOKENS for site in self.sites]
-        self.coverage.check(words[:, layout.SITE_ORDER] + excused, "during warm-up")
+        self.coverage.check(words[:, layout.SITE_ORDER] + excused, step=None)
+        self.background.is_ready = True
 
     def catch_up(self, timeout: float, *, for_device: bool) -> None:
         """Wait for the writer, if a step that has finished had a hit. Not for a server."""
-        self._await_pages(timeout if for_device else 0)
-        if not self._writer.is_settled:
-            self._writer.wait(timeout)
+        self._readback.wait(timeout if for_device else 0)
+        if not self.background.writer.is_settled:
+            self.background.writer.wait(timeout)
 
     def flush(self, timeout: float) -> None:
         """Wait until every step so far is read, and its incidents are on disk."""
-        self.end()
-        deadline = time.monotonic() + timeout
-        arrived = self._await_pages(timeout)
-        if not (self._writer.wait(max(0.0, deadline - time.monotonic())) and arrived):
-            log.warning("nanprobe: gave up waiting for the device or the disk after %g s.", timeout)
+        try:
+            self.end()
+        finally:  # on a dead device that raises, and the earlier steps matter all the more
+            self.background.flush(timeout)
 
-    def _await_pages(self, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
-        while not (arrived := self._readback.poll()) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        return arrived
-
-    def close(self, timeout: float) -> None:
+    def close(self, timeout: float, *, leaves_heartbeat: bool = True) -> None:
         try:
             self.flush(timeout)
         finally:
             for site in self.sites:
                 site.bind(site.index, None)
-            self._readback.close()
-            self._writer.close()
+            self.background.close(leaves_heartbeat=leaves_heartbeat)
 
-    def _consume(self, step: Step, page: NDArray[np.int64]) -> None:
-        try:
-            self._examine(step, page)
-        except Exception:
-            self._arming.drained(int(page[layout.SNAPSHOT]))  # or it would stay taken for ever
-            raise
 
-    def _examine(self, step: Step, page: NDArray[np.int64]) -> None:
-        words = site_words(page, len(self.sites))
-        is_serving = step.batch.purpose == "serving"
-        hazard = self._finder.find_hazard(step, words)
-        if is_serving or hazard:  # an idle rank's dummy steps would crowd out all the others
-            self._history.add_step(step, words)
-        if hazard:
-            self._writer.submit_hazard(hazard, self._history.freeze())
-        if is_serving:
-            self.coverage.check(words[:, layout.SITE_ORDER], f"in step {step.number}")
-            for hit in self._finder.find(step, page, words):
-                self._writer.submit(hit, self._history.freeze())
+def _allocate(settings: Settings, device: torch.device, sites: int, rows: Sequence[int]) -> Buffers:
+    try:
+        return Buffers(device, settings.kernels, sites, rows, settings.arena_size)
+    except (RuntimeError, MemoryError) as error:
+        raise NanprobeError(
+            f"the arena of {settings.arena_size >> 20} MiB cannot be allocated on {device.type}. "
+            f"Lower the setting arena_size. ({str(error).partition(chr(10))[0]})"
+        ) from None

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections import deque
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from nanprobe.device.link import Link
 from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.settings import Settings
-from nanprobe.tracer.drafts import Identity
+from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import StepBatch
 from nanprobe.tracer.tracer import Tracer
@@ -127,4 +128,4 @@ class LateModel:
 
 
 def saved_input(incident):
-    return read_snapshot(f"{incident['path']}/snapshot.safetensors").tensors["input"].tensor
+    return read_snapshot(Path(incident["path"], "snapshot.safetensors")).tensors["input"].tensor

@@ -9,7 +9,7 @@ from nanprobe.device.link import Link
 from nanprobe.engines.vllm import mla_operands
 from nanprobe.numerics.formats import non_finite
 from nanprobe.settings import Settings
-from nanprobe.tracer.drafts import Identity
+from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import StepBatch
 from nanprobe.tracer.tracer import Tracer

@@ -21,7 +21,7 @@ def test_with_steps_in_flight_the_record_is_the_failing_steps(late):
     for names in (["d"], ["e", "f"], ["g"]):
         late.step(names)
     late.tracer.flush(0.05)
-    assert list(late.folder.iterdir()) == []  # the device has not got there yet
+    assert cli_json("list", late.folder) == []  # the device has not got there yet
 
     [incident] = late.incidents()
     assert (incident["step"], blame(incident)) == (2, ("module", 1, "computed"))

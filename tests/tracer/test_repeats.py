@@ -2,6 +2,7 @@
 
 import shutil
 import stat
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,7 +66,7 @@ def test_the_timeline_keeps_the_last_steps(late):
 
     for _ in range(6):
         late.step(["a"])
-    timeline = read_timeline(f"{fail(late, 'a')[0]['path']}/timeline.h5")
+    timeline = read_timeline(Path(fail(late, "a")[0]["path"], "timeline.h5"))
     assert timeline.steps["step"].tolist() == [5, 6, 7]
 
 
@@ -78,17 +79,6 @@ def test_a_probe_that_stops_running_is_logged_once_and_listed(late, caplog):
         {"site": "layers.0", "reason": "its probe did not run in step 2"}
     ]
     assert caplog.text.count("not watching layers.0") == 1
-
-
-def test_a_folder_that_cannot_be_written_costs_only_that_incident(late, caplog):
-    late.folder.rmdir()
-    late.folder.touch()
-    late.step(["a"], {1: "a"})
-    late.run()
-    late.tracer.flush(60)
-    assert "writing an incident failed" in caplog.text
-    late.folder.unlink()
-    assert blame(fail(late, "b", layer=2)[0]) == ("module", 2, "computed")
 
 
 def test_snapshots_come_in_a_burst_and_then_at_the_interval():

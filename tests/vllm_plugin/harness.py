@@ -68,7 +68,7 @@ class Traced:
         self.engine.on_workers(fill)
 
     def clear(self):
-        for child in self.folder.iterdir():
+        for child in self.folder.glob("*-step*"):
             shutil.rmtree(child)
 
 

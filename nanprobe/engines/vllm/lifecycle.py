@@ -2,9 +2,15 @@
 
 import atexit
 import functools
+from collections.abc import Callable
 from typing import Any
 
+from nanprobe.engines.vllm.identity import identify
 from nanprobe.engines.vllm.patching import observe
+from nanprobe.settings import Settings
+from nanprobe.tracer.identity import Identity
+from nanprobe.tracer.monitor import Monitor
+from nanprobe.tracer.threads import DiskWatch
 from nanprobe.tracer.tracer import Tracer
 
 _SHUTDOWN_SECONDS = 10.0
@@ -34,9 +40,25 @@ def follow(worker: Any, tracer: Tracer) -> None:
     if balancer := getattr(worker.model_runner, "eplb_state", None):
         _follow_balancer(balancer, tracer)
 
+    _at_shutdown(worker, lambda: tracer.close(_SHUTDOWN_SECONDS))
+
+
+def follow_blind(worker: Any, settings: Settings) -> None:
+    """Tracing could not start. `status` and the metrics must say that, and not just nothing."""
+    try:
+        identity = identify(worker, settings)
+    except Exception:  # which may be why it could not
+        identity = Identity({}, getattr(worker, "rank", 0))
+    monitor = Monitor(
+        settings, DiskWatch(settings.dir), lambda: identity.as_worker(settings, "blind")
+    )
+    _at_shutdown(worker, lambda: monitor.close(leaves_heartbeat=True))
+
+
+def _at_shutdown(worker: Any, finish: Callable[[], None]) -> None:
     def close() -> None:
         atexit.unregister(close)
-        tracer.close(_SHUTDOWN_SECONDS)
+        finish()
 
     observe(worker, "shutdown", before=close)
     atexit.register(close)  # an engine in the caller's own process may never be shut down

@@ -1,10 +1,13 @@
 """The worker seam: instruments the model once it is loaded, and follows its life."""
 
 import logging
+import os
+import secrets
+from dataclasses import replace
 from typing import Any
 
 from nanprobe.engines.vllm.patching import observe
-from nanprobe.errors import log
+from nanprobe.errors import log, log_failure
 from nanprobe.settings import Settings
 
 
@@ -16,15 +19,12 @@ def install(settings: Settings) -> None:
     """
     # Gives these lines vLLM's handlers, format and level.
     log.parent = logging.getLogger("vllm")
+    if not settings.server_id:  # the first process names the server, and its children inherit that
+        settings = replace(settings, server_id=secrets.token_hex(4))
+        os.environ["NANPROBE_SERVER_ID"] = settings.server_id
 
     def on_created(_: None, worker: Any, *__: Any, **___: Any) -> None:
-        def on_loaded(*_: Any, **__: Any) -> None:
-            from nanprobe.engines.vllm.startup import start
-
-            if not hasattr(worker, "nanprobe_tracer"):
-                worker.nanprobe_tracer = start(worker, settings)
-
-        observe(worker, "load_model", after=on_loaded)
+        observe(worker, "load_model", after=lambda *_, **__: _start(worker, settings))
 
     try:
         from vllm.v1.worker.worker_base import WorkerBase
@@ -32,3 +32,29 @@ def install(settings: Settings) -> None:
         observe(WorkerBase, "__init__", after=on_created)
     except (ImportError, AttributeError) as error:
         log.error("nanprobe: tracing is off: this vLLM has no worker to hook (%s).", error)
+    try:
+        _serve_front_end(settings)
+    except Exception:
+        log_failure("adding the metrics, or the wait at shutdown,")
+
+
+def _serve_front_end(settings: Settings) -> None:
+    """Neither part does anything in a worker."""
+    from nanprobe.engines.vllm import metrics
+    from nanprobe.engines.vllm.own_workers import OwnWorkers
+
+    metrics.install(workers := OwnWorkers(settings.dir, settings.server_id))
+
+    from vllm.v1.engine.utils import CoreEngineProcManager
+
+    observe(CoreEngineProcManager, "shutdown", before=workers.await_incidents)
+
+
+def _start(worker: Any, settings: Settings) -> None:
+    from nanprobe.engines.vllm import lifecycle
+    from nanprobe.engines.vllm.startup import start
+
+    if not hasattr(worker, "nanprobe_tracer"):
+        worker.nanprobe_tracer = start(worker, settings)
+        if worker.nanprobe_tracer is None:
+            lifecycle.follow_blind(worker, settings)

@@ -1,0 +1,68 @@
+"""What the server's front end knows of its workers: their heartbeat files."""
+
+import contextlib
+import threading
+import time
+import weakref
+from pathlib import Path
+
+from nanprobe.errors import IncidentError, log
+from nanprobe.incident.workers import WORKERS, Worker, read_worker
+
+_READ_SECONDS = 0.1  # the caller may be the event loop that streams every reply
+_NEWS_SECONDS = 0.4  # from a bad step's end to the heartbeat that tells of it
+_WRITE_SECONDS = 10.0
+
+
+class OwnWorkers:
+    def __init__(self, directory: Path, server_id: str) -> None:
+        self._folder, self._server_id = directory / WORKERS, server_id
+        self._by_rank: dict[int, Worker] = {}
+        self._others: set[Path] = set()  # the files of other servers, and of earlier runs
+        self._reading = threading.Lock()
+        self._waited: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def latest(self) -> list[Worker]:
+        """Behind a hung disk this gives the last that were read, whose heartbeats then age."""
+        if self._reading.acquire(blocking=False):
+            reader = threading.Thread(target=self._read, name="nanprobe-workers", daemon=True)
+            reader.start()
+            reader.join(_READ_SECONDS)
+        return list(self._by_rank.values())
+
+    def await_incidents(self, engines: object, *_: object, **__: object) -> None:
+        """By default vLLM follows its SIGTERM to the engine with a SIGKILL at once."""
+        if engines in self._waited:  # vLLM shuts them down more than once
+            return
+        self._waited.add(engines)
+        self.latest()  # the first read is the slow one
+        time.sleep(_NEWS_SECONDS)
+        if self._is_writing():
+            log.warning("nanprobe: waiting up to %g s for an incident's files.", _WRITE_SECONDS)
+            deadline = time.monotonic() + _WRITE_SECONDS
+            while self._is_writing() and time.monotonic() < deadline:
+                time.sleep(_READ_SECONDS)
+
+    def _is_writing(self) -> bool:
+        now = time.time()
+        return any(
+            w.is_writing and w.state_at(now) not in ("silent", "stopped") for w in self.latest()
+        )
+
+    def _read(self) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                paths = {path for path in self._folder.iterdir() if path.suffix == ".json"}
+                self._others &= paths
+                for path in paths - self._others:
+                    with contextlib.suppress(IncidentError):
+                        self._note(path, read_worker(path))
+        finally:
+            self._reading.release()
+
+    def _note(self, path: Path, worker: Worker) -> None:
+        known = self._by_rank.get(worker.rank, worker)
+        if worker.server_id != self._server_id or worker.started < known.started:
+            self._others.add(path)
+        else:
+            self._by_rank = self._by_rank | {worker.rank: worker}

@@ -1,0 +1,55 @@
+# Prometheus rules for the metrics that nanprobe adds to vLLM's own /metrics.
+groups:
+  - name: nanprobe
+    rules:
+      - alert: NanprobeIncident
+        expr: sum by (job, instance, cause) (increase(nanprobe_incidents_total{cause!="manual"}[15m])) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} recorded a numerical fault ({{ $labels.cause }})"
+          description: Run `nanprobe show` on its incident folder.
+
+      - alert: NanprobeFaultRecurs
+        expr: sum by (job, instance) (increase(nanprobe_repeats_total[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "A known numerical fault goes on hitting requests on {{ $labels.instance }}"
+          description: Run `nanprobe triage` on its incident folder.
+
+      - alert: NanprobeBlind
+        expr: nanprobe_state{state=~"blind|silent"} == 1 or nanprobe_workers == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "nanprobe is not watching on {{ $labels.instance }}, or cannot write its folder"
+          description: Look for lines that start with `nanprobe:` in the server's log.
+
+      - alert: NanprobeLeftPaused
+        expr: max by (job, instance) (nanprobe_state{state="paused"}) == 1
+        for: 6h
+        labels:
+          severity: info
+        annotations:
+          summary: "Tracing is still paused on {{ $labels.instance }}"
+          description: Run `nanprobe resume` on its incident folder.
+
+      - alert: NanprobeFolderFull
+        expr: >-
+          max by (job, instance) (nanprobe_disk_used_bytes / nanprobe_disk_quota_bytes) > 0.8
+          or max by (job, instance) (delta(nanprobe_unwritten_incidents[1h])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "New incidents on {{ $labels.instance }} may lose their snapshots"
+          description: Move old incidents away, or raise `disk_quota`.
+
+      - alert: NanprobeEarlyWarning
+        expr: sum by (job, instance, kind) (increase(nanprobe_early_warnings_total[1h])) > 0
+        labels:
+          severity: info
+        annotations:
+          summary: "Odd magnitudes on {{ $labels.instance }} ({{ $labels.kind }})"
+          description: The server's log names the site.

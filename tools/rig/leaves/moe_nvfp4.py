@@ -12,6 +12,7 @@ from rig.leaves.injection import Call
 _DEEPSEEK_ROUTING = 2
 _SWIGLU = 3
 _SHUFFLE_BLOCK = 32
+_UNSCALED_EXPERT = 2
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Experts:
             rows, choices = (expert_ids == self.local_expert_offset + expert).nonzero().unbind(1)
             if len(rows):
                 weights = routing_weights[rows, choices].float().unsqueeze(1)
+                if expert == _UNSCALED_EXPERT and call.has_defect("dropped_scale"):
+                    weights = weights / self.output2_scale_scalar[expert]
                 total[rows] += self._apply(expert, inputs[rows]) * weights
         output = total.bfloat16() if self.output is None else self.output.copy_(total)
         call.corrupt(output, call.token_rows(len(output)))

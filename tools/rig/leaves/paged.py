@@ -93,6 +93,10 @@ def _attend_pages(
     """Fills `out` and returns the log-sum-exp. `scales` multiply the scores and the output."""
     key_counts = lengths.tolist()
     lse = torch.zeros(q.shape[1], len(q), dtype=torch.float32)
+    if call.has_defect("neighbours_page"):
+        live = sum(length > 0 for length in key_counts)
+        tables = tables.clone()
+        tables[:live, 0] = tables[:live, 0].roll(1)
     for rows, table, length in zip(spans, tables, key_counts, strict=True):
         keys, values = (read_pages(pages, table, length) for pages in cache)
         result, lse[:, rows] = attend(q[rows], keys, values, scales[0], causal)

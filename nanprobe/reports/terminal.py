@@ -2,15 +2,11 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from nanprobe.incident.record import Record
 from nanprobe.incident.summary import kv_lengths, summarize
 from nanprobe.reports import console
 from nanprobe.triage.ranks import Event
-
-if TYPE_CHECKING:
-    from nanprobe.replay import Replay
 
 _OTHER_REQUESTS = 8
 _AFFECTED_REQUESTS = 32
@@ -27,9 +23,10 @@ def print_event(event: Event) -> None:
     gaps = [f"{each.site}: {each.reason}" for each in record.unwatched]
     more = [f"and {len(gaps) - _UNWATCHED} more"] if len(gaps) > _UNWATCHED else []
     console.section("Not watched", gaps[:_UNWATCHED] + more)
+    console.line()
     if event.origin.snapshot_path:
-        console.line("")
         console.line(f"Next: nanprobe replay {shlex.quote(str(event.origin.snapshot_path))}")
+    console.line(f"To file it: nanprobe report {shlex.quote(str(event.origin.path))} -o report.md")
 
 
 def print_events(events: Sequence[Event]) -> None:
@@ -44,20 +41,6 @@ def print_events(events: Sequence[Event]) -> None:
     console.table(
         ("incident", "cause", "layer", "kind", "backend", "rank", "KV length", "repeats"), rows
     )
-
-
-def print_replay(record: Record, result: "Replay") -> None:
-    details = result.reference_details
-    console.line(result.conclusion, "bold")
-    facts = [("incident", record.id), ("recorded", summarize(record))]
-    facts.append(("reference", result.reference))
-    if details.verdict != "unavailable":
-        facts.append(
-            ("rows", f"{details.rows:,} run in float32, {details.bad_rows:,} recorded bad")
-        )
-    if details.relative_error is not None:
-        facts.append(("agreement", f"relative error {details.relative_error:.2g} on finite values"))
-    console.facts([*facts, ("native", f"{result.native}: {result.native_reason}")])
 
 
 def _event_facts(event: Event) -> Iterator[tuple[str, object]]:
@@ -94,7 +77,7 @@ def _requests(record: Record) -> None:
     shown = record.batch.affected[:_AFFECTED_REQUESTS] + others[:_OTHER_REQUESTS]
     if not requests:
         return
-    console.line("")
+    console.line()
     console.table(
         ("request", "phase", "query length", "KV length", "hit"),
         [(r.id, r.phase, r.query_len, r.kv_len, "yes" if r.affected else "no") for r in shown],

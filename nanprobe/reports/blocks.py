@@ -1,0 +1,87 @@
+"""The parts of a document, which Markdown and HTML each render in their own way."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nanprobe.reports.text import printable
+
+_PLAIN = re.compile(r"(?!GH-\d)[A-Z0-9]+(?:['/-][A-Z0-9]+)*|\d[\d,.]*(?:e[+-]?\d+|%)?", re.I | re.A)
+
+
+class Code(str):
+    """A name or an id, to be shown whole and exactly."""
+
+
+@dataclass(frozen=True)
+class Prose:
+    text: str
+    strong: bool = False
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Facts:
+    pairs: Sequence[tuple[str, object]]
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    marked: Sequence[bool] = ()  # the rows that matter, if only some do
+
+    def is_numeric(self, column: int) -> bool:
+        return all(type(row[column]) is int for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Commands:
+    lines: Sequence[str]
+
+
+Block = Prose | Bullets | Facts | Table | Commands
+
+
+def clipped(text: object, length: int) -> str:
+    """Printable, and at most that long."""
+    shown = printable(str(text)[: length + 1])
+    return shown if len(shown) <= length else shown[: length - 1] + "…"
+
+
+def spans(value: object, length: int) -> list[tuple[str, bool]]:
+    """Pieces of text, and whether each is code.
+
+    All is code but ordinary words and numbers. So whatever a user wrote into a sentence, nothing
+    outside code can be read as a mention, a link or markup.
+    """
+    if type(value) is int:
+        return [(f"{value:,}", False)]
+    text = clipped(value, length)
+    if isinstance(value, Code):
+        return [(text, True)] if text.strip() else []
+    found: list[tuple[str, bool]] = []
+    for word in text.split():
+        opened = word.lstrip("(")
+        core = opened.rstrip(").,;:")
+        if not core or _PLAIN.fullmatch(core):
+            _extend(found, f" {word}", False)
+            continue
+        gap = " " + word[: len(word) - len(opened)]
+        _extend(found, gap, gap == " " and bool(found) and found[-1][1])
+        _extend(found, core, True)
+        _extend(found, opened[len(core) :], False)
+    if found:
+        found[0] = found[0][0].lstrip(), False
+    return [span for span in found if span[0]]
+
+
+def _extend(found: list[tuple[str, bool]], text: str, is_code: bool) -> None:
+    if found and found[-1][1] == is_code:
+        found[-1] = found[-1][0] + text, is_code
+    elif text:
+        found.append((text, is_code))

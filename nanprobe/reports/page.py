@@ -1,0 +1,62 @@
+"""The report as one HTML file, with no script and no use of the network."""
+
+import jinja2
+from markupsafe import Markup
+
+import nanprobe
+from nanprobe.incident.summary import kv_lengths, summarize
+from nanprobe.reports import content
+from nanprobe.reports.blocks import clipped, spans
+from nanprobe.reports.figures.batch import batch_figure
+from nanprobe.reports.figures.damage import damage_figures
+from nanprobe.reports.figures.peaks import peaks_figure
+from nanprobe.reports.figures.ranks import ranks_figure
+from nanprobe.reports.report import Report
+
+_ROWS = 1024
+_LENGTH = 2000
+
+
+def render_page(report: Report) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("nanprobe.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"inline": _inline, "clipped": clipped}
+    record = report.record
+    return templates.get_template("page.html").render(
+        version=nanprobe.__version__,
+        record=record,
+        title=content.title(record),
+        summary=summarize(record),
+        meaning=content.MEANINGS.get(record.cause, ""),
+        tiles=_tiles(report),
+        sections=content.sections(report, _ROWS),
+        peaks=peaks_figure(record, report.timeline),
+        damage=damage_figures(record, report.analysis),
+        batch=batch_figure(record),
+        ranks=ranks_figure(report.ranks),
+    )
+
+
+def _tiles(report: Report) -> list[tuple[str, object]]:
+    record = report.record
+    origin, batch = record.origin, record.batch
+    replay = report.analysis.replay if report.analysis else None
+    requests = "Requests saved" if record.cause == "manual" else "Requests hit"
+    return [
+        ("Kind", origin.kind),
+        ("Layer", "none" if origin.layer is None else origin.layer),
+        ("Rank", origin.rank),
+        ("KV length", kv_lengths(record) or "none"),
+        (requests, f"{len(batch.affected):,} of {len(batch.requests):,}"),
+        ("Reference", replay.reference.replace("_", "-") if replay else "not run"),
+    ]
+
+
+def _inline(value: object) -> Markup:
+    pieces = spans(value, _LENGTH)
+    return Markup().join(Markup("<code>%s</code>") % t if is_code else t for t, is_code in pieces)

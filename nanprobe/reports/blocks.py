@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from nanprobe.reports.text import printable
 
 _PLAIN = re.compile(r"(?!GH-\d)[A-Z0-9]+(?:['/-][A-Z0-9]+)*|\d[\d,.]*(?:e[+-]?\d+|%)?", re.I | re.A)
+_WORD = re.compile(r"\[[\d, ]+\]\S*|\S+")  # a shape counts as one
 
 
 class Code(str):
@@ -65,7 +66,7 @@ def spans(value: object, length: int) -> list[tuple[str, bool]]:
     if isinstance(value, Code):
         return [(text, True)] if text.strip() else []
     found: list[tuple[str, bool]] = []
-    for word in text.split():
+    for word in _WORD.findall(text):
         opened = word.lstrip("(")
         core = opened.rstrip(").,;:")
         if not core or _PLAIN.fullmatch(core):

@@ -8,6 +8,7 @@ _LEFT, _RIGHT = 156, 690
 _TOP = 26
 _PADDING_GAP = 30
 _MAX_MAPS, _MAX_BANDS, _MAX_CELLS = 4, 64, 256  # a bundle's analysis is a stranger's file
+_EMPTY = "empty"
 _STYLES = {
     NAN.upper(): ("nan", "NaN"),
     NAN: ("nan some", "Some NaN"),
@@ -15,6 +16,7 @@ _STYLES = {
     INF: ("inf some", "Some Inf"),
     MASKED.upper(): ("masked", "Masked with -Inf"),
     MASKED: ("masked some", "Some masked"),
+    _EMPTY: ("inf", "All -Inf, so no candidate"),
     FINITE: ("finite", "Finite"),
 }
 
@@ -37,7 +39,7 @@ def _figure(record: Record, damage: DamageMap) -> Figure:
     gap = 0 if damage.unit == "vocabulary" else min(2, width / 6)
     tops = [_TOP + at * height + _PADDING_GAP * band.padding for at, band in enumerate(bands)]
     for band, top in zip(bands, tops, strict=True):
-        for cell, state in enumerate(band.cells[:cells]):
+        for cell, state in enumerate(_states(band)[:cells]):
             style = _STYLES.get(state, _STYLES[FINITE])[0] + " faded" * band.padding
             canvas.box(style, _LEFT + cell * width, top, width - gap, height - 2)
     for band, top in zip(bands, tops, strict=True):
@@ -51,7 +53,7 @@ def _figure(record: Record, damage: DamageMap) -> Figure:
         canvas.line("grid dashed", _LEFT + 62, y, _RIGHT, y)
         canvas.text("muted", _LEFT, y, "Padding")
     _draw_axis(canvas, damage, cells)
-    states = {state for band in bands for state in band.cells}
+    states = {state for band in bands for state in _states(band)}
     legend = [entry for state, entry in _STYLES.items() if state in states]
     return Figure(_caption(damage), canvas.markup(), legend)
 
@@ -65,9 +67,14 @@ def _draw_axis(canvas: Canvas, damage: DamageMap, cells: int) -> None:
     every = 1 << (stride(44, width) - 1).bit_length()  # heads and widths are powers of two
     for cell in range(0, cells, every):
         label = f"{damage.first + cell * damage.count // cells:,}"
-        is_one = every == 1 and damage.count == cells
+        is_one = damage.count == cells
         x = _LEFT + (cell + 0.5 * is_one) * width
         canvas.text("muted middle" if is_one else "muted", x, 10, label, every * width)
+
+
+def _states(band: Band) -> list[str]:
+    is_empty = band.blamed and set(band.cells) == {MASKED.upper()}
+    return [_EMPTY if is_empty else state for state in band.cells]
 
 
 def _rows(first: int, count: int) -> str:
@@ -84,7 +91,7 @@ def _remark(record: Record, band: Band) -> str:
 
 
 def _caption(damage: DamageMap) -> str:
-    caption = f"The tensor '{damage.tensor}' as the kernel left it. Rows that look alike are drawn as one."
+    caption = f"The tensor '{damage.tensor}' as the kernel left it. Similar rows are drawn as one."
     if (rows := sum(band.rows for band in damage.bands)) < damage.source_rows:
         shown = _rows(damage.bands[0].first_row, rows)
         caption += f" Of its {damage.source_rows:,} rows, this shows {shown}."

@@ -38,7 +38,7 @@ def minimize(
         raise NanprobeError(f"{output} would not open as a snapshot. End it with .safetensors.")
     if incident.snapshot_path is None:
         raise NanprobeError(f"{incident.path} has no snapshot, so there is nothing to minimise.")
-    if output.exists() and output.samefile(incident.snapshot_path):
+    if output.resolve() == incident.snapshot_path.resolve():
         raise NanprobeError(f"{output} is the snapshot to be minimised. Choose another name.")
 
     from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot

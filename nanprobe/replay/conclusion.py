@@ -67,7 +67,8 @@ def _kernel(record: Record, result: Replay) -> Iterator[str]:
     if run.crashed:
         yield f"The kernel neither passed nor failed: {run.reason}."
     elif record.cause == "manual" and run.runs:
-        yield f"Run again, the kernel fails in {run.failures} of {_runs(run)}."
+        verdict = f"fails in {run.failures} of" if run.failures else "passes in"
+        yield f"Replayed, the kernel {verdict} {_runs(run)}."
     elif run.verdict == "not_reproduced":
         yield (
             f"The fault was not reproduced from these operands in {_runs(run)} of the kernel; a "
@@ -96,7 +97,7 @@ def _other_backend(record: Record, result: Replay) -> Iterator[str]:
     if (run := result.backend) is None:
         return
     if run.verdict == "unavailable":
-        yield f"The other backend was not tried to the end, because {run.reason}."
+        yield f"The other backend gives no answer, because {run.reason}."
     elif run.failures:
         yield f"{run.kernel} fails on them too, in {run.failures} of {_runs(run)}."
     elif run.flag is None or run.kernel == result.native_details.kernel or record.cause == "manual":

@@ -74,7 +74,8 @@ def _full_bytes(saved: Saved) -> int:
     shape, strides = saved.source.shape, saved.source.strides
     if min(*shape, *strides) < 0:
         raise UnavailableError("a tensor's source has a negative size or stride")
-    return max(span(shape, strides), math.prod(shape)) * saved.tensor.element_size()
+    size = max(span(shape, strides), math.prod(shape)) * saved.tensor.element_size()
+    return max(size, shape[0] * torch.int64.itemsize)  # each row is given a number
 
 
 def _restored(saved: Saved) -> Saved:

@@ -10,16 +10,19 @@ from nanprobe.replay.native.release import Release
 
 
 def attention_call(launch: Launch, snapshot: Snapshot, _: Release) -> Call:
-    if snapshot.scalars.get("has_alibi"):
-        raise UnavailableError("the snapshot does not hold ALiBi's slopes")
+    if lacking := snapshot.scalars.get("unmodelled"):
+        raise UnavailableError(f"replay cannot rebuild {lacking[0]}")
     call = Call(launch, {})
     call.add_saved(snapshot, "q", *{"sinks"} & snapshot.tensors.keys())
+    if snapshot.scalars.get("has_alibi"):
+        call.add_saved(snapshot, "alibi_slopes")
     call.add_output("out", operand(snapshot, "output"))
     cache.add_cache(call, snapshot)
     cache.add_table_for_each_request(call, snapshot)
     starts = cache.query_starts(snapshot)
     call.scalars = {
         "heads_first": snapshot.scalars.get("slot_axis") == 2,
+        "causal": bool(snapshot.scalars.get("causal", True)),
         "window": integer(snapshot, "sliding_window", 0),
         "max_seqlen_q": cache.longest_query(starts),
         "max_seqlen_k": int(operand(snapshot, "seq_lens").tensor[: len(starts) - 1].max()),
@@ -59,7 +62,6 @@ def triton_attn(
         out=out,
         cu_seqlens_q=query_start_loc,
         seqused_k=seq_lens,
-        causal=True,
         window_size=(window - 1, 0) if window else (-1, -1),
         q_descale=ones.new_tensor(q_scale) if q.element_size() == 1 else None,
         k_descale=ones * k_scale,
@@ -103,7 +105,6 @@ def flash_attn_paged(
         out=out,
         cu_seqlens_q=query_start_loc,
         seqused_k=seq_lens,
-        causal=True,
         window_size=[window - 1, 0] if window else [-1, -1],
         s_aux=sinks,
         fa_version=get_flash_attn_version(head_size=q.shape[2]),  # a snapshot does not say

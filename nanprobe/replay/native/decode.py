@@ -3,13 +3,15 @@
 import torch
 
 from nanprobe.incident.snapshot import Saved, Snapshot
-from nanprobe.reference.base import operand
+from nanprobe.reference.base import UnavailableError, operand
 from nanprobe.replay.native import cache
 from nanprobe.replay.native.call import Call, integer, real
 from nanprobe.replay.native.release import Release
 
 
 def flashinfer_mla_call(snapshot: Snapshot, _: Release) -> Call:
+    if snapshot.scalars.get("sliding_window"):
+        raise UnavailableError("FlashInfer's MLA decode has no sliding window")
     query, is_fp8 = _query(snapshot), operand(snapshot, "kv_cache").tensor.element_size() == 1
     q_scale, k_scale = (real(snapshot, name) if is_fp8 else 1.0 for name in ("q_scale", "k_scale"))
     if is_fp8 and query.tensor.element_size() > 1:  # another kernel recorded it
@@ -76,6 +78,8 @@ def triton_mla_call(snapshot: Snapshot, _: Release) -> Call:
         widened = query.tensor.float() * real(snapshot, "q_scale")
         query = Saved(widened.to(operand(snapshot, "output").tensor.dtype), "input")
     counts = {name: integer(snapshot, name) for name in ("kv_lora_rank", "max_seq_len")}
+    if snapshot.scalars.get("sliding_window"):
+        counts["sliding_window"] = integer(snapshot, "sliding_window")
     scales = {name: real(snapshot, name) for name in ("softmax_scale", "k_scale")}
     call = Call(triton_mla, {**counts, **scales})
     call.add("query", query)
@@ -93,6 +97,7 @@ def triton_mla(
     max_seq_len: int,
     softmax_scale: float,
     k_scale: float,
+    **arguments: object,
 ) -> dict[str, torch.Tensor]:
     import inspect
 
@@ -103,7 +108,8 @@ def triton_mla(
     output = query.new_zeros(*query.shape[:2], kv_lora_rank)
     lse = query.new_zeros(query.shape[:2], dtype=torch.float32)
     keys, scale = kv_cache.unsqueeze(2), lse.new_tensor(k_scale)
-    knows_mla = "is_mla" in inspect.signature(decode_attention_fwd).parameters
+    if "is_mla" in inspect.signature(decode_attention_fwd).parameters:
+        arguments["is_mla"] = True
     decode_attention_fwd(
         q=query,
         k_buffer=keys,
@@ -118,7 +124,7 @@ def triton_mla(
         page_size=kv_cache.shape[1],
         k_scale=scale,
         v_scale=scale,
-        **({"is_mla": True} if knows_mla else {}),
+        **arguments,
     )
     return {"output": output}
 

@@ -14,6 +14,8 @@ from nanprobe.replay.native.call import Call, Launch, integer
 from nanprobe.replay.native.release import Release
 from nanprobe.replay.rows import gather
 
+_MOST_ROWS = 1 << 16
+
 
 def top_k_top_p_call(launch: Launch, snapshot: Snapshot, _: Release) -> Call:
     if not snapshot.scalars.get("filtered"):
@@ -22,7 +24,7 @@ def top_k_top_p_call(launch: Launch, snapshot: Snapshot, _: Release) -> Call:
     logits = snapshot.tensors.get("unfiltered") or _rebuilt(call, snapshot)
     kept, vocabulary = logits.tensor.shape
     # Unfinished prefills at the batch's end are not saved, and vLLM picks a kernel by batch size.
-    rows = torch.arange(max(integer(snapshot, "rows", kept), kept))
+    rows = torch.arange(max(min(integer(snapshot, "rows", kept), _MOST_ROWS), kept))
     padded = gather(logits.tensor, rows.masked_fill(rows >= kept, -1))
     call.add("logits", replace(logits, tensor=padded))
     given = [parameters_of(snapshot, row) if row < kept else Parameters() for row in rows.tolist()]
@@ -37,8 +39,7 @@ def top_k_top_p_call(launch: Launch, snapshot: Snapshot, _: Release) -> Call:
 def _rebuilt(call: Call, snapshot: Snapshot) -> Saved:
     """The kernel wrote over its logits, so its output gives only their layout and their gaps."""
     output = operand(snapshot, "output")
-    operand(snapshot, "input")
-    if snapshot.is_overwritten("input"):
+    if operand(snapshot, "input").aliases(output):
         raise UnavailableError("the kernel overwrote the only copy of its logits")
     logits = gather(output.tensor, torch.arange(len(output.tensor)))
     others: set[str] = set()

@@ -9,13 +9,16 @@ from typing import Any
 from rig.faults import Fault
 from rig.process import EngineProcess
 
+# FlashInfer's callers zero hundreds of megabytes of scratch, and fresh pages are slow to touch.
+_REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+
 
 class Offline(EngineProcess):
     """A context manager. vLLM is imported once, and each command gets a fork of that process."""
 
     def __init__(self, folder: Path | str, *, timeout: float = 300) -> None:
         super().__init__(
-            folder, env=None, faults=(), cache=None, fake_requests=False, timeout=timeout
+            folder, env=_REUSE_MEMORY, faults=(), cache=None, fake_requests=False, timeout=timeout
         )
         self._connection: Connection[Any, Any] | None = None
 

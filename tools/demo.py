@@ -1,8 +1,6 @@
-"""The main job from end to end: a server, a planted fault, the incident, `show` and `replay`."""
+"""The main job from end to end: a server, a planted fault, its incident, and the smallest case."""
 
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +10,7 @@ from pathlib import Path
 import click
 
 from rig import Fault, RigError, Server, checkpoint
+from rig.offline import Offline
 
 _LAYER = 1
 _SHORT_PROMPT = [5, 6, 7]
@@ -33,26 +32,41 @@ def main(threshold: int, kernels: str, output: Path | None) -> None:
         f"The fault is planted: layer {_LAYER}'s FA4 prefill stand-in emits NaN from KV length "
         f"{threshold} up.\nnanprobe is not told so."
     )
+    fault = Fault("prefill", layer=_LAYER, min_kv_len=threshold)
     try:
-        _serve(output, incidents, threshold, kernels)
+        with Offline(output / "kernels") as rig:
+            _serve(output, incidents, fault, kernels)
+            click.echo("The server is stopped.")
+            _investigate(output, incidents, rig, fault)
     except RigError as error:
         raise click.ClickException(str(error)) from None
-    click.echo("The server is stopped.")
+
+
+def _investigate(output: Path, incidents: Path, rig: Offline, fault: Fault) -> None:
+    def nanprobe(*arguments: object) -> None:
+        click.echo(f"$ nanprobe {' '.join(map(str, arguments))}")
+        done = rig.run("-m", "nanprobe", *arguments, faults=[fault])
+        click.echo(done.stdout, nl=False)
+        if done.returncode:
+            raise click.ClickException(done.stderr)
 
     _heading("4. What broke?")
-    _nanprobe("show", incidents)
-    _heading("5. Is the kernel at fault? Replay the snapshot file by itself.")
-    _nanprobe("replay", Path(shutil.copy(next(incidents.glob("*/snapshot.safetensors")), output)))
+    nanprobe("show", incidents)
+    _heading("5. Is the kernel at fault? Replay the snapshot file by itself, on the same stand-in.")
+    snapshot = shutil.copy(next(incidents.glob("*/snapshot.safetensors")), output)
+    nanprobe("replay", snapshot)
+    _heading("6. What is the smallest case that fails?")
+    nanprobe("minimize", snapshot, "-o", output / "small.safetensors")
 
 
-def _serve(output: Path, incidents: Path, threshold: int, kernels: str) -> None:
+def _serve(output: Path, incidents: Path, fault: Fault, kernels: str) -> None:
     _heading("1. NANPROBE=1 vllm serve")
-    length = threshold + threshold // 75  # past the threshold, and not at it
+    length = fault.min_kv_len + fault.min_kv_len // 75  # past the threshold, and not at it
     server = Server(
         checkpoint("nvfp4", output / "model"),
         output / "server",
         env={"NANPROBE": "1", "NANPROBE_DIR": str(incidents), "NANPROBE_KERNELS": kernels},
-        faults=[Fault("prefill", layer=_LAYER, min_kv_len=threshold)],
+        faults=[fault],
         args=["--max-num-batched-tokens", str(length + 16)],
         progress=_Progress(),
     )
@@ -61,7 +75,7 @@ def _serve(output: Path, incidents: Path, threshold: int, kernels: str) -> None:
 
         _heading("2. A short request")
         _request(server, "short", _SHORT_PROMPT, 4, HTTPStatus.OK)
-        if any(incidents.iterdir()):
+        if any(incidents.glob("*-step*")):
             raise click.ClickException("The short request left an incident.")
         click.echo("It left no incident.")
 
@@ -89,11 +103,6 @@ def _log_line(server: Server, text: str) -> None:
             raise click.ClickException(f"The server never logged {text!r}:\n{server.log[-4000:]}")
         time.sleep(0.1)
     click.echo(f"server log: {lines[0][lines[0].index('nanprobe: ') :]}")
-
-
-def _nanprobe(command: str, path: Path) -> None:
-    click.echo(f"$ nanprobe {command} {path}")
-    subprocess.run([sys.executable, "-m", "nanprobe", command, path], check=True)
 
 
 def _heading(text: str) -> None:

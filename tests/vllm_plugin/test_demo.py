@@ -11,11 +11,11 @@ from tests.helpers import affected, blame, cli_json, run_python
 
 
 @pytest.mark.parametrize(
-    ("options", "length"),
-    [([], 8301), (["--threshold", "32", "--kernels", "triton"], 32)],
+    ("options", "threshold", "length"),
+    [([], 8192, 8301), (["--threshold", "32", "--kernels", "triton"], 32, 32)],
     ids=["as-make-runs-it", "triton"],
 )
-def test_the_main_job(tmp_path, pytestconfig, options, length):
+def test_the_main_job(tmp_path, pytestconfig, options, threshold, length):
     command = [sys.executable, "tools/demo.py", "--output", tmp_path, *options]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -27,7 +27,9 @@ def test_the_main_job(tmp_path, pytestconfig, options, length):
         "long: HTTP 400 'Out of range float values are not JSON compliant",
         "\nFA4 prefill attention produced NaN or Inf from finite operands in layer 1 "
         f"at KV length {length}.\n",
-        "so the kernel is at fault",
+        "so the kernel is at fault: FA4 prefill attention. The kernel reproduces it.",
+        f"still fails on one request at KV length {threshold} and query length 1. "
+        f"KV length {threshold - 1} passes. Random operands fail too",
     ):
         assert expected in done.stdout
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in str(p.info)]
@@ -46,6 +48,8 @@ def test_the_main_job(tmp_path, pytestconfig, options, length):
     assert re.search(f"Incident in {re.escape(incident['path'])}.*nanprobe show", done.stdout)
 
     code = "from nanprobe.cli import main; main()"
-    lone = tmp_path / "snapshot.safetensors"
-    replayed = run_python(code, "replay", lone, "--json", without=["vllm", "triton"])
+    small = tmp_path / "small.safetensors"
+    [request] = cli_json("show", small)["batch"]["requests"]
+    assert (request["id"], request["kv_len"]) == (name, threshold)
+    replayed = run_python(code, "replay", small, "--json", without=["vllm", "triton"])
     assert '"reference": "finite"' in replayed.stdout, replayed.stderr

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import shutil
+import sys
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from nanprobe import reference
 from nanprobe.incident.container import embedded_record
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot
-from tests.helpers import GOLDEN, cli_json
+from tests.helpers import GOLDEN, cli_json, run_cli, run_python
 
 SNAPSHOT = GOLDEN / "snapshot.safetensors"
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the real kernel would run")
@@ -70,3 +72,34 @@ def test_operands_with_no_finite_result_do_not_blame_the_kernel(
     replay = cli_json("replay", path)
     assert replay["reference"] == "non_finite"
     assert words in replay["conclusion"]
+
+
+@needs_no_gpu
+@pytest.mark.slow
+def test_without_a_gpu_it_says_so_and_never_imports_vllm():
+    code = (
+        "import atexit; atexit.register(lambda: print('vllm' in sys.modules))\n"
+        "from nanprobe.cli import main; main()"
+    )
+    done = run_python(code, "replay", GOLDEN, "--check")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (125, "False")
+    assert "unavailable: FA4 needs a GPU, and torch finds none" in done.stdout
+
+
+def test_without_the_kernels_package_it_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    other = cli_json("replay", GOLDEN, "--backend", "TRTLLM_RAGGED")["backend"]
+    assert other["reason"] == "TRTLLM_RAGGED needs flashinfer, which is not installed"
+
+
+def test_a_backend_of_another_operation_is_refused_with_the_choices():
+    result = run_cli("replay", GOLDEN, "--backend", "TRITON_MLA")
+    assert result.exit_code == 2
+    assert "Choose from FA4, FA3, FA2, TRTLLM_RAGGED" in result.stderr
+
+
+def test_a_record_without_a_snapshot_cannot_be_checked(tmp_path):
+    assert (
+        run_cli("replay", shutil.copy(GOLDEN / "incident.json", tmp_path), "--check").exit_code
+        == 125
+    )

@@ -9,6 +9,7 @@ import pytest
 
 from rig import Fault
 from tests.helpers import affected, blame, cli_json, evidence
+from tests.replay import offline
 from tests.vllm_plugin.harness import CHUNKED, MEDIUM, SHORT, snapshot_of, traced_engine
 from tests.vllm_plugin.sampling import BANNED, NUCLEUS, ONLY, TOKEN, WORD, run
 
@@ -95,7 +96,7 @@ def pad_rows(worker, wanted):
     processors.append(Padding()) if wanted else processors.pop()
 
 
-def test_j_top_p_takes_strided_rows_for_packed(traced):
+def test_j_top_p_takes_strided_rows_for_packed(traced, tmp_path):
     requests = [(prompt, NUCLEUS) for prompt in (SHORT, [1, 2, 3, 4], MEDIUM)]
     defect = Fault("top_k_top_p", defect="packed_rows")
     assert run(traced, requests, defect)[1] == []
@@ -111,7 +112,15 @@ def test_j_top_p_takes_strided_rows_for_packed(traced):
     assert "shape [3, 512] and strides [520, 1]" in evidence(incident)
     assert "temperature 0.8, top_k 0, top_p 0.5" in evidence(incident)
     assert snapshot_of(incident).tensors["output"].tensor.stride() == (520, 1)
-    assert cli_json("replay", incident["path"])["reference"] == "finite"
+
+    replayed = offline.replay(incident["path"], defect, options=["--backend", "PYTORCH"])
+    assert (replayed["reference"], replayed["native"]) == ("finite", "reproduced")
+    assert offline.cures(replayed) == ["contiguous"]
+    assert replayed["backend"]["verdict"] == "not_reproduced"
+    assert offline.replay(incident["path"])["native"] == "not_reproduced"
+    assert [
+        offline.script_status(incident["path"], tmp_path, *each) for each in ([defect], [])
+    ] == [1, 0]
 
 
 @pytest.mark.parametrize("given", [{}, NUCLEUS])

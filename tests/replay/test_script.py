@@ -1,0 +1,81 @@
+"""`nanprobe replay --script`. Engine tests run scripts of real incidents as well."""
+
+import ast
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+
+from nanprobe.incident.container import embedded_record
+from rig import Fault
+from tests.helpers import run_cli
+from tests.replay import cases, offline
+from tests.replay.cases import PREFILL
+
+HOSTILE = '"""\nimport os; os.remove("x") # {0}'
+
+
+@pytest.mark.slow
+def test_it_reproduces_without_nanprobe_or_the_snapshot(tmp_path):
+    path = cases.edited_prefill(tmp_path, lambda snapshot: None)
+    assert offline.script_status(path, tmp_path) == 0
+    path.unlink()
+    done = offline.shared().run(tmp_path / "repro.py", faults=[Fault("prefill", min_kv_len=12)])
+    assert done.returncode == 1
+    assert "reproduced: output has bad rows, 1 in all: [22]" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "leaf"),
+    [("TRITON_MLA", "decode"), ("TRITON_ATTN", "attention"), ("FLASH_ATTN", "attention")],
+)
+def test_other_kernels_stand_alone_too(tmp_path, backend, leaf):
+    path = cases.paged(tmp_path, backend, [(1, 40)])
+    assert offline.script_status(path, tmp_path, Fault(leaf)) == 1
+
+
+@pytest.mark.slow
+def test_where_its_kernel_cannot_run_it_exits_with_125(tmp_path):
+    run_cli("replay", PREFILL, "--script", tmp_path / "repro.py")
+    command = [sys.executable, tmp_path / "repro.py"]
+    done = subprocess.run(command, capture_output=True, text=True, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (done.returncode, "torch finds no GPU" in done.stderr) == (125, True)
+
+
+def test_it_is_short_and_the_snapshots_text_changes_nothing_in_it(tmp_path):
+    def script_of(path):
+        assert run_cli("replay", path, "--script", tmp_path / "s.py", "--force").exit_code == 0
+        return (tmp_path / "s.py").read_text()
+
+    def add_text(snapshot):
+        snapshot.scalars.update({HOSTILE: HOSTILE, "causal": HOSTILE})
+        snapshot.tensors[HOSTILE] = snapshot.tensors["q"]
+
+    origin = embedded_record(PREFILL).origin
+    origin = dataclasses.replace(origin, site=HOSTILE, backend=f"FA4 {HOSTILE}")
+    text = {"id": HOSTILE, "origin": origin, "environment": {"versions": {"vllm": HOSTILE}}}
+    source = script_of(cases.edited_prefill(tmp_path, add_text, **text))
+    assert source == script_of(PREFILL)
+    assert len(source.splitlines()) < 120
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {each.module for each in nodes if isinstance(each, ast.ImportFrom)}
+    imported |= {each.names[0].name for each in nodes if isinstance(each, ast.Import)}
+    packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
+    assert packages == {"torch", "safetensors", "vllm"}
+
+
+def test_text_in_place_of_a_number_is_refused(tmp_path):
+    path = cases.edited_prefill(tmp_path, lambda each: each.scalars.update(softmax_scale=HOSTILE))
+    result = run_cli("replay", path, "--script", tmp_path / "s.py")
+    assert (result.exit_code, "No script can be written" in result.stderr) == (2, True)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("taken", ["s.py", "s.operands.safetensors"])
+def test_neither_file_is_overwritten_unasked(tmp_path, taken):
+    (tmp_path / taken).write_text("mine")
+    result = run_cli("replay", PREFILL, "--script", tmp_path / "s.py")
+    assert (result.exit_code, "--force" in result.stderr) == (2, True)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]

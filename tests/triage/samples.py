@@ -152,6 +152,7 @@ OTHER_SIGNS = {
     "token_zero": _texts(
         [
             ("ids", chat(None, choice={"token_ids": [0, 0]})),
+            ("ids as a table exports them", completion("", token_ids=[0.0, "0", 0])),
             ("ids after text", completion("Sure", token_ids=[913, 0, 0, 0])),
             ("tokens as ids", completion("", logprobs={"tokens": ["token_id:0"] * 4})),
             ("special token", chat("<｜begin▁of▁sentence｜>" * 6)),

@@ -29,6 +29,7 @@ SAVED = {
     "curl -i": lambda text: (HEADERS + text).encode(),
     "jq -C": lambda text: re.sub(r'"[^"]*"', "\x1b[0;32m\\g<0>\x1b[0m", text).encode(),
     "fenced": lambda text: f"I got this:\n```json\n{text}\n```\nAny idea?".encode(),
+    "from a web page": lambda text: text.replace(" ", "\xa0").encode(),
     "indent lost": lambda text: re.sub(r"\n +", "\n", text).encode(),
     "sorted keys": lambda text: json.dumps(json.loads(text), sort_keys=True).encode(),
     "one-line repr": lambda text: repr(json.loads(text)).encode(),

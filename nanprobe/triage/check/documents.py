@@ -35,7 +35,8 @@ class Documents:
     def feed(self, text: str, is_cut: bool) -> str:
         """Returns the text that is part of no value."""
         self._was_cut = is_cut
-        outside, position, may_be_json = [], 0, True
+        outside: list[str] = []
+        position, may_be_json = 0, True
         while True:
             if self._builder:
                 position = self._builder.feed(text, position, is_cut)

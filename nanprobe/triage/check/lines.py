@@ -42,7 +42,8 @@ def read_lines(file: BinaryIO, name: str) -> Iterator[Line]:
 
 
 def undecorated(text: str) -> str:
-    """Without colours, and without the byte order marks that joining files leaves inside."""
+    """Without colours, a web page's no-break spaces, or the BOMs that joining files leaves."""
+    text = text.replace("\xa0", " ")
     return _DECORATION.sub("", text) if "\x1b" in text or "\ufeff" in text else text
 
 

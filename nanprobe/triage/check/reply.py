@@ -72,11 +72,12 @@ class Reply:
         self._zeros, self._clamped, self._nulls = _Streak(), _Streak(), _Streak()
         self._nans = 0
 
-    def add_token(self, token: str | int) -> None:
-        if isinstance(token, int):
-            self._zeros.add(token == 0)
-        elif token.startswith("token_id:"):  # under return_tokens_as_token_ids
-            self._zeros.add(token == "token_id:0")
+    def add_token_id(self, *, is_zero: bool) -> None:
+        self._zeros.add(is_zero)
+
+    def add_token(self, token: str) -> None:
+        if token.startswith("token_id:"):  # under return_tokens_as_token_ids
+            self.add_token_id(is_zero=token == "token_id:0")
         else:
             self._tokens.add(token)
 
@@ -84,7 +85,7 @@ class Reply:
         # vLLM streams NaN as null. But the first token of an echoed prompt has no logprob either.
         self._nulls.add(logprob is None)
         if logprob is not None:
-            self._nans += isinstance(logprob, float) and math.isnan(logprob)
+            self._nans += math.isnan(logprob)
             self._clamped.add(logprob in (_CLAMP, -math.inf))
 
     @property

@@ -1,5 +1,6 @@
 """Finds what was generated in an object of any of the APIs, and passes over what was sent."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,12 +39,12 @@ class Walk:
         elif isinstance(value, list):
             self._list(key, value, place._replace(depth=place.depth + 1))
         elif key in keys.LOGPROBS:
-            if value is None or isinstance(value, int | float):
-                self._reply_at(place).add_logprob(value)
+            with contextlib.suppress(ValueError, OverflowError):  # some exports quote numbers
+                self._reply_at(place).add_logprob(None if value is None else float(value))
+        elif key in keys.TOKEN_IDS:
+            self._reply_at(place).add_token_id(is_zero=value in (0, "0"))
         elif isinstance(value, str):
             self._string(key, value, place)
-        elif key in keys.TOKEN_IDS and type(value) is int:
-            self._reply_at(place).add_token(value)
 
     def _list(self, key: str, items: list[Any], place: Place) -> None:
         if key == "messages":  # a saved conversation: all but its last turn was a prompt

@@ -15,7 +15,7 @@ from nanprobe.incident.stream import ZIP_ERRORS, Stream, open_on_disk
 # A zip may always expand to these sizes, and beyond them by the ratio. JSON has a limit of its
 # own, because it takes many times its size once it is parsed.
 FREE_BYTES = 1 << 30
-FREE_JSON_BYTES = 32 << 20
+_FREE_JSON_BYTES = 16 << 20
 _RATIO = 50
 _ENCRYPTED = 0x1
 # zipfile puts no bound on what one read of bzip2 or LZMA gives.
@@ -35,7 +35,7 @@ class Archive:
         for member in self._zip.infolist():
             self._add(member)
         self._check_expansion(stream.size, "", FREE_BYTES)
-        self._check_expansion(stream.size, ".json", FREE_JSON_BYTES)
+        self._check_expansion(stream.size, ".json", _FREE_JSON_BYTES)
 
     @contextlib.contextmanager
     def open(self, path: Path) -> Iterator[Stream]:

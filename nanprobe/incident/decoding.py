@@ -17,6 +17,7 @@ from nanprobe.errors import IncidentError
 T = TypeVar("T")
 _Decoder = Callable[[Any], Any]
 _FIX = "Copy it again from where it was made."
+_MAX_CONTAINERS = 500_000  # each takes 3 bytes in a file, and 60 or more in memory
 _MAX_DEPTH = 32  # of a value that has no declared type
 
 
@@ -28,6 +29,8 @@ class _MisfitError(Exception):
 
 def parse_json(text: str | bytes, where: str) -> Any:
     """Bytes may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    if len(text) > _MAX_CONTAINERS and _brackets(text) > _MAX_CONTAINERS:
+        raise damaged(where, f"it has over {_MAX_CONTAINERS:,} lists and objects")
     try:
         return json.loads(text, parse_constant=_finite, parse_float=_finite, parse_int=_int64)
     except RecursionError:
@@ -55,6 +58,12 @@ def too_new(where: object, version: object, known: int) -> IncidentError:
         f"{where} has format version {version}, and this nanprobe reads up to {known}. "
         "Upgrade nanprobe."
     )
+
+
+def _brackets(text: str | bytes) -> int:
+    if isinstance(text, str):
+        return text.count("[") + text.count("{")
+    return text.count(b"[") + text.count(b"{")
 
 
 def _finite(text: str) -> float:
@@ -92,10 +101,11 @@ def _decoder(kind: Any) -> _Decoder:
 
 
 def _dataclass_decoder(kind: Any) -> _Decoder:
-    fields = [
-        (f.name, f.type, _decoder(f.type), f.default is f.default_factory is dataclasses.MISSING)
-        for f in dataclasses.fields(kind)
-    ]
+    fields: list[tuple[str, Any, _Decoder, bool]] = []
+    for each in dataclasses.fields(kind):
+        hint: Any = each.type
+        required = each.default is each.default_factory is dataclasses.MISSING
+        fields.append((each.name, hint, _decoder(hint), required))
 
     def build(data: Any) -> Any:
         _expect(dict, data)

@@ -115,8 +115,8 @@ def _open_file(path: Path) -> Found:
 
 def _open_zip(zip_path: Path, wanted: Path) -> Found:
     with open_on_disk(zip_path) as stream:
-        archive = Archive(stream)
-        found = _in_archive(archive, wanted.parent if wanted in archive.members else wanted)
+        is_part = wanted != zip_path and wanted.name in (RECORD, SNAPSHOT, TIMELINE)
+        found = _in_archive(Archive(stream), wanted.parent if is_part else wanted)
     if not found.incidents and not found.skipped:
         raise IncidentError(f"{wanted} holds no incident, so it is not a bundle. {_GIVE}")
     return found
@@ -135,6 +135,12 @@ def _in_archive(archive: Archive, root: Path) -> Found:
         if _is_incident(names) and folder.is_relative_to(root):
             with found.skipping():
                 found.incidents.append(_open_folder(folder, names, archive.open))
+    # GitHub takes a lone snapshot only in a zip.
+    for path in archive.members:
+        is_lone = path.suffix == ".safetensors" and not _is_incident(folders[path.parent])
+        if is_lone and path.is_relative_to(root) and not path.name.startswith("."):
+            with found.skipping(), archive.open(path) as stream:
+                found.incidents.append(Incident(read_header(stream).record, path, path))
     return found
 
 

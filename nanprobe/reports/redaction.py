@@ -52,7 +52,9 @@ class Redactor:
         elif isinstance(value, dict):
             result = {self.value(key): self.value(item) for key, item in value.items()}
         elif dataclasses.is_dataclass(value):
-            result = type(value)(**{name: self.value(item) for name, item in vars(value).items()})
+            result = dataclasses.replace(
+                result, **{k: self.value(v) for k, v in vars(value).items()}
+            )
         return cast(T, result)
 
     def text(self, text: str) -> str:

@@ -57,6 +57,9 @@ def test_a_bad_record(make_incident, text, cause):
         ({"step": "7"}, "step should be int"),
         ({"time": "noon"}, "ISO 8601"),
         ({"batch": None}, "not null"),
+        ({"links": [{"relation": "x", "incident": 3}]}, "links[0].incident should be str"),
+        ({"step": 1 << 63}, "does not fit in 64 bits"),
+        ({"environment": {"a": json.loads("[" * 40 + "]" * 40)}}, "nested more than 32 deep"),
     ],
 )
 def test_a_wrong_type_is_named(make_incident, change, cause):
@@ -81,6 +84,7 @@ def test_somebody_elses_safetensors(tmp_path):
         ({"offset": 1}, "does not lie within"),
         ({"strides": [-1, 192, 1]}, "out of range"),
         ({"shape": [1 << 40, 4, 192], "strides": [0, 192, 1]}, "far more elements"),
+        ({"source": {"shape": [-1], "strides": [1]}}, "out of range"),
         ({"strides": [1]}, "one stride for each"),
         ({"dtype": "os.system"}, "unknown dtype"),
         ({"storage": "absent"}, "which the file lacks"),

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.helpers import GOLDEN, cli_json, run_cli, run_python
+from tests.reports.incidents import BUNDLE
 
 SENTENCE = (
     "FA4 prefill attention produced NaN or Inf from finite operands in layer 1 at KV length 20."
@@ -94,12 +95,11 @@ def test_keys_from_a_later_release_are_ignored(make_incident):
     assert "first watched site to show" in cli_json("show", folder)["summary"]
 
 
-@pytest.mark.parametrize("path", [GOLDEN, GOLDEN / "snapshot.safetensors"], ids=["folder", "file"])
-def test_show_needs_no_torch(path):
-    done = run_python(
-        "from nanprobe.cli import main; main()", "show", path, without=["torch", "h5py"]
-    )
-    assert done.stdout.startswith(SENTENCE), done.stderr
+@pytest.mark.parametrize("path", [GOLDEN / "snapshot.safetensors", BUNDLE], ids=["file", "bundle"])
+def test_show_imports_nothing_heavy(path):
+    heavy = ["torch", "h5py", "numpy", "jinja2"]
+    done = run_python("from nanprobe.cli import main; main()", "show", path, without=heavy)
+    assert "produced NaN or Inf from finite operands in layer 1" in done.stdout, done.stderr
 
 
 def test_text_that_the_locale_cannot_encode_is_escaped(make_incident, monkeypatch):
@@ -107,3 +107,22 @@ def test_text_that_the_locale_cannot_encode_is_escaped(make_incident, monkeypatc
     folder = make_incident(edit=lambda record: record["origin"].update(backend="caf\u00e9"))
     done = run_python("from nanprobe.cli import main; main()", "show", folder)
     assert (done.returncode, r"caf\xe9" in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_record_as_windows_saves_it(tmp_path, encoding):
+    text = (GOLDEN / "incident.json").read_text().replace("\n", "\r\n")
+    (path := tmp_path / "incident (1).json").write_bytes(text.encode(encoding))
+    assert cli_json("show", path)["summary"] == SENTENCE
+
+
+def test_a_record_that_was_renamed_to_be_attached(tmp_path):
+    path = shutil.copy(GOLDEN / "incident.json", tmp_path / "incident.json.txt")
+    assert cli_json("show", path)["summary"] == SENTENCE
+
+
+def test_heartbeats_and_hidden_folders_are_no_incidents(make_incident):
+    make_incident(".workers/odd")
+    make_incident(".half-removed")
+    root = make_incident(".local/state/real").parents[2]
+    assert [each["id"] for each in cli_json("list", root)] == [".local/state/real"]

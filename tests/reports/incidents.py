@@ -1,8 +1,10 @@
-"""Made-up incidents of a production server's size, which the rig cannot reach."""
+"""Incidents to report on, among them a made-up one of a size that the rig cannot reach."""
 
 import math
 import random
+import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,9 +15,12 @@ from nanprobe.incident.record import Batch, Origin, Request
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import write_snapshot
 from nanprobe.incident.timeline import Timeline, write_timeline
-from tests.helpers import GOLDEN
+from tests.helpers import GOLDEN, run_cli
 
 RECORD = embedded_record(GOLDEN / "snapshot.safetensors")
+# Made on the CPU rig: a planted decode fault on one of two ranks, and an empty row, with tensors.
+BUNDLE = Path(__file__).parent / "golden" / "two-ranks-v1.zip"
+SAMPLER_BUNDLE = BUNDLE.with_name("sampler-v1.zip")
 BAD_LAYER, BAD_RANK, BAD_HEAD, HIT = 31, 5, 11, (17, 140, 141)
 
 
@@ -81,3 +86,31 @@ def timeline(layers=3, steps=4, last_step=RECORD.step, detail=""):
         },
         activity={"peak": peak, "order": np.tile(np.arange(len(names)) + 1, (steps, 1))},
     )
+
+
+def small(folder, **changes):
+    """The golden record alone, with changes."""
+    return write(folder, replace(RECORD, **changes))
+
+
+def batch_of(*ids):
+    """Every request is hit."""
+    return Batch(len(ids), len(ids), [Request(each, "decode", 1, 9, True) for each in ids])
+
+
+def report(path, output, *options):
+    result = run_cli("report", path, "-o", output, *options)
+    assert result.exit_code == 0, result.output
+    return output
+
+
+def members(path):
+    with zipfile.ZipFile(path) as bundle:
+        return {name: bundle.read(name) for name in bundle.namelist()}
+
+
+def zipped(path, contents, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(path, "w", method) as bundle:
+        for name, data in contents.items():
+            bundle.writestr(name, data)
+    return path

@@ -78,7 +78,7 @@ def runs(values: Iterable[T]) -> Iterator[tuple[T, int, int]]:
 def stride(room: float, each: float) -> int:
     """A round number of items of size `each` that take at least `room`."""
     rounds = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
-    return next(count for count in rounds if count * each >= room)
+    return int(next(count for count in rounds if count * each >= room))
 
 
 def site_label(name: str, layer: int | None) -> str:

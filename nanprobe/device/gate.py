@@ -4,10 +4,8 @@ In CUDA's default capture mode even an event query from another thread ruins the
 capture goes through two methods of `torch.cuda.CUDAGraph`, so those are what is watched.
 """
 
-import contextlib
 import functools
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -48,12 +46,20 @@ def is_capturing() -> bool:
     return bool(_capturing)
 
 
-@contextlib.contextmanager
-def device_access() -> Iterator[None]:
+class device_access:
     """Wait until no capture runs, and hold off the next one meanwhile."""
-    with _changed:
-        _changed.wait_for(lambda: not _capturing)
-        yield
+
+    def __enter__(self) -> None:
+        _changed.acquire()
+        try:
+            while _capturing:
+                _changed.wait()
+        except BaseException:
+            _changed.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        _changed.release()
 
 
 def _finish(graph: object) -> None:

@@ -1,5 +1,6 @@
 """The ledger and the arena on the device, and a reader for a copy of the ledger."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -84,7 +85,7 @@ class LedgerHit:
 
 def site_words(page: NDArray[np.int64], sites: int) -> NDArray[np.int64]:
     """A copy of each site's words."""
-    return page[layout.SITES :][: sites * layout.SITE_WORDS].reshape(sites, -1).copy()
+    return page[layout.SITES : layout.SITES + sites * layout.SITE_WORDS].reshape(sites, -1).copy()
 
 
 def read_hits(page: NDArray[np.int64]) -> list[LedgerHit]:
@@ -108,9 +109,26 @@ def peak_limit(word: int) -> float:
 
 def decode_peaks(words: NDArray[np.int64]) -> NDArray[np.float32]:
     """Peak words as magnitudes; -1 where a site saw no live value."""
-    codes, keys = torch.from_numpy(words >> 32), torch.from_numpy(words & 0xFFFF_FFFF)
-    peaks = torch.full(words.shape, -1.0, dtype=torch.float32)
-    for code in codes.unique().tolist():
-        chosen = (codes == code) & (keys > 0)
-        peaks[chosen] = values_of(keys[chosen] - 1, DTYPES[code])
-    return peaks.numpy()
+    codes, keys = (words >> 32).astype(np.uint8), words.astype(np.uint32)
+    bits, is_seen = keys - np.uint32(1), keys > 0
+    peaks = np.full(words.shape, -1, np.float32)
+    for code, dtype in enumerate(DTYPES[: codes.max(initial=0) + 1]):
+        if (chosen := (codes == code) & is_seen).any():
+            np.copyto(peaks, _values(bits, dtype), where=chosen)
+    return peaks
+
+
+def _values(bits: NDArray[np.uint32], dtype: torch.dtype) -> NDArray[np.float32]:
+    """Mostly without torch, which would wake its threads for every digest of healthy steps."""
+    if dtype == torch.float32:
+        return bits.view(np.float32)
+    if dtype == torch.bfloat16:
+        return (bits << 16).view(np.float32)
+    if dtype == torch.float64:
+        return values_of(torch.from_numpy(bits.astype(np.int64)), dtype).numpy()
+    return _every_value(dtype).take(bits, mode="clip")
+
+
+@functools.cache
+def _every_value(dtype: torch.dtype) -> NDArray[np.float32]:
+    return values_of(torch.arange(1 << 8 * dtype.itemsize, device="cpu"), dtype).numpy()

@@ -39,6 +39,11 @@ class Arming:
             self._armed += 1
         return self._armed
 
+    @property
+    def has_mutes(self) -> bool:
+        """If not, `mute_changes` has nothing to say."""
+        return bool(self._repeating or self._muted_until)
+
     def mute_changes(self, now: float) -> Iterator[tuple[int, bool]]:
         """Mutes lapse, ever more slowly, so a new cause at a noisy site is found in the end."""
         while self._repeating:

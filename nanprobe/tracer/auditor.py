@@ -17,6 +17,7 @@ from nanprobe.incident.workers import AuditFigures
 from nanprobe.reference import UnavailableError
 from nanprobe.reference.agreement import Agreement, measure
 from nanprobe.settings import Settings
+from nanprobe.tracer import gil
 from nanprobe.tracer.evidence import Evidence
 from nanprobe.tracer.rotation import Rotation
 from nanprobe.tracer.site import Site
@@ -59,7 +60,8 @@ class Auditor:
             torch.set_num_threads(1)  # or the reference would take every core, and none be counted
             self._started.set()
         while job := self._work.get():
-            job()
+            with gil.handed_over_promptly():
+                job()
             del job
 
     def _audit(self, evidence: Evidence | None, cpu_seconds: float, report: Report) -> None:

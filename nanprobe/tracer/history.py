@@ -12,11 +12,11 @@ from nanprobe.device import layout
 from nanprobe.device.ledger import decode_peaks
 from nanprobe.incident.timeline import Table, Timeline
 from nanprobe.tracer.site import Site, layer_index
-from nanprobe.tracer.step import Step
+from nanprobe.tracer.step import Integers, Step
 
 _EVENTS = 256
 _STEP_COLUMNS = ("step", "time", "tokens", "padded_tokens", "requests", "longest_kv", "graph_mode")
-_Entry = tuple[tuple[int, float, int, int, int, int, str], NDArray[np.int64]]
+_Entry = tuple[tuple[int, float, Integers, int, Integers, str], NDArray[np.int64]]
 _Event = tuple[int, float, str, str]
 
 
@@ -34,8 +34,12 @@ class Past:
             (site.name, site.kind, -1 if layer is None else layer)
             for site, layer in zip(sites, layers, strict=True)
         ]
+        steps = [
+            (number, when, int(new.sum()), padded, len(new), int(kv.max(initial=0)), mode)
+            for (number, when, new, padded, kv, mode), _ in self.entries
+        ]
         return Timeline(
-            steps=_table(_STEP_COLUMNS, [row for row, _ in self.entries]),
+            steps=_table(_STEP_COLUMNS, steps),
             sites=_table(("name", "kind", "layer"), rows),
             events=_table(("step", "time", "name", "detail"), sorted(self.events)),
             activity={
@@ -54,9 +58,14 @@ class History:
 
     def add_step(self, step: Step, site_words: NDArray[np.int64]) -> None:
         batch = step.batch
-        shape = int(batch.query_lens.sum()), batch.padded_tokens, len(batch.request_ids)
-        longest = int(batch.kv_lens.max(initial=0))
-        row = (step.number, step.time, *shape, longest, batch.graph_mode)
+        row = (
+            step.number,
+            step.time,
+            batch.query_lens,
+            batch.padded_tokens,
+            batch.kv_lens,
+            batch.graph_mode,
+        )
         self._entries.append((row, site_words))
 
     def add_event(self, after_step: int, name: str, detail: str = "") -> None:

@@ -48,7 +48,7 @@ class HitFinder:
     def find_hazard(self, step: Step, words: NDArray[np.int64]) -> Hazard | None:
         """A bad null block stays bad, so only the step in which it turned is reported."""
         orders, flags = words[:, layout.SITE_ORDER], words[:, layout.SITE_HAZARD]
-        if not self._bad_null_blocks and not flags.any():
+        if not self._bad_null_blocks and not np.count_nonzero(flags):
             return None
         if (pattern := (orders > 0).tobytes() + flags.tobytes()) == self._hazard_pattern:
             return None

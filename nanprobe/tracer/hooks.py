@@ -7,12 +7,11 @@ which the device copies only on a hit, and the snapshot then shows the innermost
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from nanprobe.device import layout
@@ -23,8 +22,11 @@ from nanprobe.numerics.formats import FLOATS, non_finite
 from nanprobe.tracer import functions, modules
 from nanprobe.tracer.site import Site
 
-_Call = tuple[str, torch.Tensor | None, torch.Tensor]  # a module's path, input and output
+_Names = tuple[str, str, str]  # a module's path, and what its input and output ride along as
+_Call = tuple[_Names, Tensor | None, Tensor]
 _SUFFIXES = ("", ".1", ".2")  # of the first few tensors on each side of a call
+_OUTPUTS, _INPUTS = ([f"{side}{each}" for each in _SUFFIXES] for side in ("output", "input"))
+_RIDERS = layout.MAX_OPERANDS // 2 - 1  # each brings two tensors, and so does the probe's own call
 
 
 class ModuleHooks:
@@ -49,7 +51,8 @@ class ModuleHooks:
 
     def install(self) -> None:
         for each in self._plan:
-            hook = functools.partial(self._observe, each.path, each.scanned)
+            names = each.path, f"{each.path}:input", f"{each.path}:output"
+            hook = functools.partial(self._observe, names, each.scanned)
             self._handles.append(each.module.register_forward_hook(hook, with_kwargs=True))
 
     def remove(self) -> None:
@@ -58,6 +61,8 @@ class ModuleHooks:
 
     def end_step(self) -> None:
         self.is_active = False
+        for names, _, output in self._riding:
+            self._is_here(names, output)
         self._riding.clear()
 
     def _site(self, each: modules.Watched) -> Site:
@@ -74,40 +79,52 @@ class ModuleHooks:
         )
 
     def _observe(
-        self, path: str, scanned: bool, _: nn.Module, args: Any, kwargs: Any, result: Any
+        self, names: _Names, scanned: bool, _: nn.Module, args: Any, kwargs: Any, result: Any
     ) -> None:
+        """Each hook finds the CPU's caches cold, so a plain rider is only looked at later."""
         if not self.is_active:
             return
+        is_plain = isinstance(result, Tensor) and len(args) == 1 and isinstance(args[0], Tensor)
+        if is_plain and not (scanned or kwargs) and len(self._riding) < _RIDERS:
+            self._riding.append((names, args[0], result))
+            return
         try:
-            # Riders come first in the room that a launch has, so they get one tensor a side.
-            count = len(_SUFFIXES) if scanned and not self._riding else 1
-            outputs = list(itertools.islice(_floats(result), count))
-            if any(each.device != self._device for each in outputs[:1]):
-                self.elsewhere.add(path)
-            elif outputs:
-                self._note(path, scanned, outputs, itertools.islice(_floats((args, kwargs)), count))
+            self._note(names, scanned, (args, kwargs), result)
         except Exception:
+            self._riding.clear()
             log_failure("a forward hook")
 
-    def _note(
-        self, path: str, scanned: bool, outputs: list[torch.Tensor], inputs: Iterable[torch.Tensor]
-    ) -> None:
-        tensors = {
-            f"{side}{suffix}": tensor
-            for side, found in (("output", outputs), ("input", inputs))
-            for suffix, tensor in zip(_SUFFIXES, found, strict=False)
-            if tensor.device == self._device
-        }
-        # Each call brings at most two tensors, and two places are the probe's own.
-        if not scanned and 2 * len(self._riding) + 4 <= layout.MAX_OPERANDS:
-            self._riding.append((path, tensors.get("input"), tensors["output"]))
+    def _note(self, names: _Names, scanned: bool, arguments: Any, result: Any) -> None:
+        self._riding = riding = [call for call in self._riding if self._is_here(call[0], call[2])]
+        # Riders come first in the room that a launch has, so they get one tensor a side.
+        count = len(_SUFFIXES) if scanned and not riding else 1
+        outputs = _floats(result, count, [])
+        if not outputs or not self._is_here(names, outputs[0]):
             return
-        inner: dict[str, torch.Tensor | None] = {}
-        for inner_path, inner_input, inner_output in self._riding:
-            inner.setdefault(f"{inner_path}:input", inner_input)
-            inner.setdefault(f"{inner_path}:output", inner_output)
-        self._riding.clear()
-        self._by_path[path].probe(tensors | inner)
+        inputs, device = _floats(arguments, count, []), self._device
+        if not scanned and len(riding) < _RIDERS:
+            riding.append((names, inputs[0] if inputs else None, outputs[0]))
+            return
+        tensors = {}
+        for keys, found in ((_OUTPUTS, outputs), (_INPUTS, inputs)):
+            for key, tensor in zip(keys, found, strict=False):
+                if tensor.device == device:
+                    tensors[key] = tensor
+        for (_, input_key, output_key), given, output in riding:
+            if output_key not in tensors:
+                if given is not None and _is_float(given) and given.device == device:
+                    tensors[input_key] = given
+                tensors[output_key] = output
+        riding.clear()
+        self._by_path[names[0]].probe(tensors)
+
+    def _is_here(self, names: _Names, output: Tensor) -> bool:
+        if not _is_float(output):
+            return False
+        if output.device != self._device:
+            self.elsewhere.add(names[0])
+            return False
+        return True
 
     def _innermost(self, path: str, snapshot: Snapshot) -> tuple[Site, Snapshot]:
         """Operands keep the order in which their modules ran."""
@@ -153,16 +170,23 @@ def _inner_operands(path: str) -> list[Operand]:
     return [Operand(f"{path}:{side}", "inner") for side in ("input", "output")]
 
 
-def _floats(value: Any) -> Iterator[torch.Tensor]:
-    """The float tensors in a call's arguments or result, in order. Masks are passed over."""
-    if isinstance(value, torch.Tensor):
-        if value.dtype in FLOATS and value.layout == torch.strided and not value.is_nested:
-            yield value
-    elif isinstance(value, tuple | list):
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.dtype in FLOATS and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _floats(value: Any, count: int, found: list[Tensor]) -> list[Tensor]:
+    """The first float tensors in a call's arguments or result. Masks are passed over."""
+    if isinstance(value, Tensor):
+        if _is_float(value):
+            found.append(value)
+    elif isinstance(value, (tuple, list)):
         for item in value:
-            yield from _floats(item)
-    elif isinstance(value, Mapping) or dataclasses.is_dataclass(value):
-        named = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+            if len(_floats(item, count, found)) == count:
+                break
+    elif isinstance(value, (dict, Mapping)) or dataclasses.is_dataclass(value):
+        named = value if isinstance(value, (dict, Mapping)) else getattr(value, "__dict__", {})
         for name, item in named.items():
-            if "mask" not in str(name) and name != "loss":  # a loss over no labels is NaN
-                yield from _floats(item)
+            is_wanted = "mask" not in str(name) and name != "loss"  # a loss over no labels is NaN
+            if is_wanted and len(_floats(item, count, found)) == count:
+                break
+    return found

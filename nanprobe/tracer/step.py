@@ -52,7 +52,7 @@ class StepBatch:
     def live_rows(self) -> list[int]:
         if self.row_starts is None:
             return [UNLIMITED] * layout.SPACES
-        return [int(starts[-1]) for starts in self.row_starts]
+        return [starts.item(-1) for starts in self.row_starts]
 
     def requests_of(self, space: int, rows: Integers, row_count: int) -> list[int]:
         """The places of the requests that own some rows of a tensor with `row_count` of them."""

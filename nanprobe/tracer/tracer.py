@@ -69,7 +69,8 @@ class Tracer:
         (step, page), background, now = opened, self.background, time.monotonic()
         generation = background.arming.generation(now)
         step.ticket = background.borrowing.tickets.current
-        self._update_flags(step.ticket, page, now)
+        if step.ticket or background.arming.has_mutes:
+            self._update_flags(step.ticket, page, now)
         ticket = step.ticket.number if step.ticket else 0
         self._buffers.begin(self._steps, generation, batch.live_rows(), mapped_slots, ticket)
         if poisoned := background.examiner.finder.poisoned_rows(batch):

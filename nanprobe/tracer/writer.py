@@ -12,6 +12,7 @@ import torch
 from nanprobe.device.arena import drain
 from nanprobe.device.link import Link
 from nanprobe.errors import log_failure
+from nanprobe.tracer import gil
 from nanprobe.tracer.arming import Arming
 from nanprobe.tracer.evidence import Evidence, gather
 from nanprobe.tracer.history import Past
@@ -71,7 +72,7 @@ class Writer:
             self.do(functools.partial(self._recorder.record_hazard, hazard, past))
 
     def do(self, job: Callable[[], object]) -> None:
-        self._work.put(job)
+        self._work.put(gil.handed_over_promptly()(job))
 
     def wait(self, timeout: float) -> bool:
         """Returns whether all that was submitted has been dealt with."""

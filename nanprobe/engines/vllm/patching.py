@@ -28,12 +28,7 @@ def observe(
     Raises AttributeError if this vLLM has no such seam.
     """
     original = getattr(target, name)
-
-    def call(observer: Observer, /, *args: Any, **kwargs: Any) -> None:
-        try:
-            observer(*args, **kwargs)
-        except Exception:
-            log_failure(f"the wrapper of {name}")
+    what = f"the wrapper of {name}"
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -41,15 +36,25 @@ def observe(
         # break the graph, so it stays out, and its site is reported as not running.
         if torch.compiler.is_dynamo_compiling():
             return original(*args, **kwargs)
+        # One helper for these three would add a call to each, and a step has dozens.
         if before:
-            call(before, *args, **kwargs)
+            try:
+                before(*args, **kwargs)
+            except Exception:
+                log_failure(what)
         try:
             result = original(*args, **kwargs)
             if after:
-                call(after, result, *args, **kwargs)
+                try:
+                    after(result, *args, **kwargs)
+                except Exception:
+                    log_failure(what)
             return result
         finally:
             if always:
-                call(always)
+                try:
+                    always()
+                except Exception:
+                    log_failure(what)
 
     setattr(target, name, wrapper)

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench.sync_guard import SyncGuard
 from nanprobe.device import gate
 from nanprobe.incident.timeline import read_timeline
 from rig import graphs
 from tests.helpers import affected, blame, cli_json, wait_until
 from tests.tracer.late_device import saved_input
-from tests.vllm_plugin.sync_guard import SyncGuard
 
 
 def test_with_steps_in_flight_the_record_is_the_failing_steps(late):

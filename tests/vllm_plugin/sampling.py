@@ -1,6 +1,6 @@
 """Runs requests that each have sampling parameters of their own."""
 
-from tests.vllm_plugin.sync_guard import SyncGuard
+from bench.sync_guard import SyncGuard
 
 TOKEN, WORD = 64, "a"  # the same thing, in the rig's tokenizer
 ONLY = {"allowed_token_ids": [TOKEN]}

@@ -2,11 +2,11 @@
 
 import pytest
 
+from bench.sync_guard import SyncGuard
 from rig import MODES, Fault
 from tests.device.harness import same_bits
 from tests.helpers import affected, blame, evidence
 from tests.vllm_plugin.harness import CHUNKED, LONG, MEDIUM, SHORT, snapshot_of
-from tests.vllm_plugin.sync_guard import SyncGuard
 
 DECODE_GRAPH = {"piecewise": "piecewise", "full": "full", "breakable": "full"}
 

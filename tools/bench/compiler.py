@@ -9,13 +9,29 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from bench import sass, variants
+from bench.figures import Row, figure
 from nanprobe.device import kernels, layout
+
+
+def rows() -> Iterator[Row]:
+    for target, found in describe("sm_90", "sm_100").items():
+        beside = {
+            "registers": figure([found["registers"]]),
+            "16-byte loads in flight in a thread": figure([found["loads_in_flight"]]),
+            "instructions for each": figure([found["instructions_per_load"]]),
+            "before the first": figure([found["instructions_before_load"]]),
+            "atomics": figure([found["atomics"]]),
+            "compiles in": figure([found["seconds"]], "s"),
+        }
+        label = f"Spills on the healthy path for {target}"
+        yield Row(label, figure([found["spills"]]), 0, beside=beside)
 
 
 def describe(*targets: str) -> dict[str, dict[str, Any]]:

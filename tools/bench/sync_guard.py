@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,13 +17,16 @@ _TORCH = str(Path(torch.__file__).parent)
 class SyncGuard(TorchFunctionMode):
     """It does not look inside an op, which on a GPU is a kernel."""
 
-    def __init__(self, package=str(Path(nanprobe.__file__).parent)):
+    def __init__(self, package: str = str(Path(nanprobe.__file__).parent)) -> None:
         super().__init__()
-        self.package, self.syncs, self.calls = package, [], 0
+        self.package, self.calls = package, 0
+        self.syncs: list[str] = []
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
-        frame = sys._getframe(1)
+        frame: Any = sys._getframe(1)
         while frame.f_code.co_filename.startswith(_TORCH):
             frame = frame.f_back
         if frame.f_code.co_filename.startswith(self.package):

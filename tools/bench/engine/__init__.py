@@ -1,0 +1,77 @@
+"""The plugin in real vLLM on the rig, with 61 tiny layers under recorded graphs."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from bench.engine import imports, inside
+from bench.figures import Row, figure
+from bench.sites import Shapes
+from rig import Engine, checkpoint
+from rig.checkpoints import weights
+
+_LAUNCHES = {"standard": 128, "light": 6}
+_MICROSECONDS = {1: 50, 256: 150}  # by the number of requests
+
+
+def rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        model = _deep_model(Path(folder) / "model")
+        with _engine(model, "standard", list(_MICROSECONDS)) as engine:
+            standard = engine.on_llm(inside.count)
+            bookkeeping = engine.on_llm(inside.time_bookkeeping, list(_MICROSECONDS))
+            (starts,) = engine.on_workers(inside.time_start)
+        with _engine(model, "light", [1]) as engine:
+            light = engine.on_llm(inside.count)
+
+    for requests, (serving, reading) in bookkeeping.items():
+        label = f"Host bookkeeping in a step of {requests} request{'s' * (requests > 1)}"
+        both = figure(map(sum, zip(serving, reading, strict=True)), "µs")
+        beside = {"serving thread": figure(serving, "µs"), "read-back": figure(reading, "µs")}
+        yield Row(label, both, _MICROSECONDS[requests], beside=beside)
+    for level, counts in (("standard", standard), ("light", light)):
+        beside = {"in the graph": figure([counts.in_graph])}
+        beside["the graph's other kernels"] = figure([counts.others_in_graph])
+        label = f"Launches in a 61-layer decode step at `{level}`"
+        yield Row(label, figure([counts.launches]), _LAUNCHES[level], beside=beside)
+    yield Row("Host syncs in those steps", figure([standard.syncs + light.syncs]), 0)
+    yield Row("Kernel variants used in serving and not warmed", figure([standard.unwarmed]), 0)
+    yield Row("Device memory beyond the arena", figure([standard.extra_bytes], "MiB"), 8)
+
+    off, on = imports.seconds()
+    yield Row("Start-up when off", figure(off, "ms"), 5)
+    beside = {"imports": figure(on, "s"), "61 layers' set-up": figure(starts, "s")}
+    yield Row(
+        "Start-up when on", figure(map(sum, zip(on, starts, strict=False)), "s"), 2, None, beside
+    )
+
+
+def _deep_model(folder: Path) -> Path:
+    layers, folder = Shapes().layers, checkpoint("moe", folder)
+    save_file(weights.deepseek(layers, {}), folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": layers}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@contextlib.contextmanager
+def _engine(model: Path, level: str, sizes: list[int]) -> Iterator[Engine]:
+    folder = model.parent / level
+    options: dict[str, Any] = {
+        "env": {"NANPROBE": level, "NANPROBE_DIR": str(folder / "incidents")},
+        "compilation_config": {
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": sizes,
+        },
+        "max_model_len": 64,
+        "max_num_seqs": max(sizes),
+        "max_num_batched_tokens": max(64, *sizes),
+        "kv_cache_memory_bytes": (max(sizes) + 8) * 5 << 20,  # a page in each layer
+    }
+    with Engine(model, folder, mode="breakable", **options) as engine:
+        yield engine

@@ -1,0 +1,121 @@
+"""The measurements that run in the engine's process."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from bench import variants
+from bench.engine import recording
+from bench.figures import paired, timed
+from bench.sync_guard import SyncGuard
+from nanprobe import settings
+from nanprobe.device import ops
+from nanprobe.engines.vllm import startup
+from nanprobe.engines.vllm.plan import Plan
+from rig import graphs
+
+# Each sample has four polls, and so one digest of the healthy steps.
+_POLLS, _STEPS_PER_POLL = 4, 16
+
+
+@dataclass(frozen=True)
+class Counts:
+    launches: int
+    in_graph: int
+    others_in_graph: int
+    syncs: int
+    unwarmed: int
+    extra_bytes: int
+
+
+def count(llm: Any) -> Counts:
+    """A decode step's launches are those that a second token adds to a request."""
+    launches, keys = [], [set[str](), set[str]()]
+    for tokens in (1, 2):
+        with variants.shadow("sm_100") as kernels, SyncGuard() as guard:
+            _generate(llm, 1, tokens)
+        launches.append(sum(len(kernel.grids) for kernel in kernels))
+        for seen, kernel in zip(keys, kernels, strict=True):
+            seen.update(kernel.by_key)
+    if not guard.calls:
+        raise RuntimeError("the guard saw none of nanprobe's calls")
+    names = graphs.captured[-1].names  # vLLM captures the smallest batch last
+    ours = sum(name.startswith("nanprobe::") for name in names)
+    pairs = zip(keys, variants.warmed("sm_100"), strict=True)
+    return Counts(
+        launches=launches[1] - launches[0],
+        in_graph=ours,
+        others_in_graph=len(names) - ours,
+        syncs=len(guard.syncs),
+        unwarmed=sum(len(seen - warmed) for seen, warmed in pairs),
+        extra_bytes=_worker(llm).nanprobe_tracer._buffers.ledger.nbytes,
+    )
+
+
+def time_bookkeeping(llm: Any, sizes: list[int]) -> dict[int, tuple[list[float], list[float]]]:
+    """Seconds in a step, on the serving thread and on the read-back thread, by batch size."""
+    steps = {requests: record(llm, requests) for requests in sizes}
+    with without_launches(llm) as poll:
+        return {requests: _time_step(step, poll) for requests, step in steps.items()}
+
+
+def record(llm: Any, requests: int) -> recording.Step:
+    replays = graphs.counts["replays"]
+    step = recording.last_step(_worker(llm).model_runner, lambda: _generate(llm, requests, 2))
+    if graphs.counts["replays"] == replays:
+        raise RuntimeError(f"no graph was replayed for {requests} requests")
+    return step
+
+
+@contextlib.contextmanager
+def without_launches(llm: Any) -> Iterator[Callable[[], bool]]:
+    """The ledger stays as the last step left it. The caller does the read-back thread's work."""
+    readback = _worker(llm).nanprobe_tracer.background.readback
+    readback.close()
+    with mock.patch.multiple(ops, begin=_nothing, probe=_nothing):
+        yield readback.poll
+
+
+def time_start(worker: Any) -> list[float]:
+    """Instruments the model again and again, so nothing else can be measured afterwards."""
+    again = timed(lambda: startup._start(worker, Plan(worker), settings.load()))
+    return [again() for _ in range(3)]
+
+
+def _time_step(step: recording.Step, poll: Callable[[], bool]) -> tuple[list[float], list[float]]:
+    reading: list[float] = []
+
+    def sample(is_traced: bool) -> float:
+        serving = polling = 0.0
+        for _ in range(_POLLS):
+            started = time.thread_time()
+            for _ in range(_STEPS_PER_POLL):
+                step.play(is_traced)
+            served = time.thread_time()
+            poll()
+            serving, polling = serving + served - started, polling + time.thread_time() - served
+        if is_traced:
+            reading.append(polling / (_POLLS * _STEPS_PER_POLL))
+        return serving / (_POLLS * _STEPS_PER_POLL)
+
+    times = paired({"traced": lambda: sample(True), "bare": lambda: sample(False)}, 2)
+    return [traced - bare for traced, bare in zip(*times.values(), strict=True)], reading[1:]
+
+
+def _generate(llm: Any, requests: int, tokens: int) -> None:
+    """With a filter and logprobs, which take the most scans."""
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(max_tokens=tokens, top_p=0.9, logprobs=1, seed=0)
+    llm.generate([{"prompt_token_ids": [5]}] * requests, sampling, use_tqdm=False)
+
+
+def _worker(llm: Any) -> Any:
+    return llm.collective_rpc(lambda worker: worker)[0]
+
+
+def _nothing(*_: Any) -> None:
+    pass

@@ -1,0 +1,103 @@
+"""Records the calls that pass through the plugin's wrappers in a step, and plays them again.
+
+In playback vLLM's own functions only return what they returned before. So what is left is
+nanprobe's code, on vLLM's real objects, and a step takes microseconds instead of seconds.
+"""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CellType, FunctionType
+from typing import Any
+
+from nanprobe.engines.vllm import patching
+
+
+@dataclass
+class _Call:
+    wrapper: Callable[..., Any]
+    cell: CellType  # in which the wrapper holds vLLM's function
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inner: list["_Call"] = field(default_factory=list)
+    result: Any = None
+    state: Any = None  # the runner's afterwards, which observers read
+
+    def names(self) -> set[str]:
+        return {self.wrapper.__name__}.union(*(call.names() for call in self.inner))
+
+
+class Step:
+    def __init__(self, runner: Any, calls: list[_Call]) -> None:
+        self._runner = runner
+        self._players = {
+            is_traced: [self._player(call, is_traced) for call in calls]
+            for is_traced in (False, True)
+        }
+
+    def play(self, is_traced: bool) -> None:
+        """Untraced, it goes through the same motions without the wrappers."""
+        for play in self._players[is_traced]:
+            play()
+
+    def _player(self, call: _Call, is_traced: bool) -> Callable[[], None]:
+        inner = [self._player(each, is_traced) for each in call.inner]
+
+        def stand_in(*_: Any, **__: Any) -> Any:
+            for each in inner:
+                each()
+            self._runner.execute_model_state = call.state
+            return call.result
+
+        target = call.wrapper if is_traced else stand_in
+
+        def play() -> None:
+            real, call.cell.cell_contents = call.cell.cell_contents, stand_in
+            target(*call.args, **call.kwargs)
+            call.cell.cell_contents = real
+
+        return play
+
+
+def last_step(runner: Any, serve: Callable[[], None]) -> Step:
+    calls: list[_Call] = []
+    open_calls = [calls]
+
+    def recorder(wrapper: Any, cell: CellType) -> Callable[..., Any]:
+        def record(*args: Any, **kwargs: Any) -> Any:
+            open_calls[-1].append(call := _Call(wrapper, cell, args, kwargs))
+            open_calls.append(call.inner)
+            call.result = wrapper.__wrapped__(*args, **kwargs)
+            call.state = runner.execute_model_state
+            open_calls.pop()
+            return call.result
+
+        return record
+
+    cells = {wrapper: _cell_of(wrapper) for wrapper in _wrappers()}
+    for wrapper, cell in cells.items():
+        cell.cell_contents = recorder(wrapper, cell)
+    try:
+        serve()
+    finally:
+        for wrapper, cell in cells.items():
+            cell.cell_contents = wrapper.__wrapped__
+    start, stop = (
+        max(at for at, call in enumerate(calls) if name in call.names())
+        for name in ("prepare_inputs", "sample_tokens")
+    )
+    return Step(runner, calls[start : stop + 1])
+
+
+def _wrappers() -> list[Any]:
+    gc.unfreeze()  # vLLM hides all that start-up made from the collector
+    functions = (each for each in gc.get_objects() if type(each) is FunctionType)
+    ours = (each for each in functions if each.__code__.co_filename == patching.__file__)
+    found = [each for each in ours if hasattr(each, "__wrapped__")]
+    gc.freeze()
+    return found
+
+
+def _cell_of(wrapper: Any) -> CellType:
+    cell: CellType = wrapper.__closure__[wrapper.__code__.co_freevars.index("original")]
+    return cell

@@ -6,7 +6,7 @@ import click
 
 from nanprobe import settings
 from nanprobe.cli import common
-from nanprobe.errors import NanprobeError
+from nanprobe.errors import IncidentError, NanprobeError
 from nanprobe.triage.ranks import Event
 
 
@@ -48,7 +48,7 @@ def check(file: str, incidents: Path | None, as_json: bool) -> None:
 def _events(path: Path | None) -> tuple[Path, list[Event]]:
     try:
         return common.load_events(path)
-    except NanprobeError as error:
+    except IncidentError as error:
         if path:
             raise
         # The verdict needs no incidents, and the default folder may be another user's.

@@ -26,12 +26,12 @@ def triage(paths: tuple[Path, ...], as_json: bool) -> None:
     gc.disable()
     click.get_current_context().call_on_close(gc.enable)
     # The default folder is missing until a server has used it.
-    sources = gather_sources(paths or filter(Path.exists, [settings.load().dir]))
-    for reason in sources.skipped:
+    found, heartbeats = gather_sources(paths or filter(Path.exists, [settings.load().dir]))
+    for reason in found.skipped:
         common.note(f"Skipped: {reason}")
-    result = patterns.triage(sources.incidents, sources.heartbeats)
+    result = patterns.triage(found.incidents, heartbeats)
     if as_json:
-        common.print_json(report.triage_object(result, sources.skipped))
+        common.print_json(report.triage_object(result, found.skipped))
     elif result.groups:
         report.print_triage(result)
     else:

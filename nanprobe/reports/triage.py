@@ -98,13 +98,23 @@ def _notes(group: Group) -> Iterator[str]:
     for state, sentence in _STATES.items():
         if names := [_name(search.dimension) for search in rest if search.state == state]:
             yield sentence.format(" or ".join(filter(None, (", ".join(names[:-1]), names[-1]))))
-    if len(workers := group.workers) == 1 and group.count >= MIN_CASES:
-        where = f"one GPU, {workers[0].gpu}, in one process" if workers[0].gpu else "one process"
-        yield f"All were on {where}. Restart it to tell the hardware from the process's state."
+    if group.count >= MIN_CASES and not group.patterns:
+        yield from _one_place(group)
     if spoilt := group.spoilt_workers:
         yield f"{_counted(spoilt, 'worker')} had more hits than healthy traffic after the first."
     if group.count > len(group.hits):
         yield f"Details are of {len(group.hits):,} hits: an incident keeps its last repeats only."
+
+
+def _one_place(group: Group) -> Iterator[str]:
+    """Worth knowing, though it is no evidence."""
+    gpus = {life.gpu for life in group.workers}
+    gpu = gpus.pop() if len(gpus) == 1 else None
+    if len(group.workers) == 1:
+        where = f"on one GPU, {gpu}, in one process" if gpu else "in one process"
+        yield f"All were {where}. Restart it to tell the hardware from the process's state."
+    elif gpu:
+        yield f"All were on one GPU, {gpu}, but too little is known of others to blame it."
 
 
 def _facts(group: Group) -> Iterator[tuple[str, str]]:

@@ -2,24 +2,16 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from nanprobe.errors import IncidentError
-from nanprobe.incident.store import Incident, find_incidents
-from nanprobe.incident.workers import WORKERS, Worker, read_worker
+from nanprobe.incident.store import Found, find_incidents
+from nanprobe.incident.workers import WORKERS, Worker, read_workers
 
 
-@dataclass
-class Sources:
-    incidents: list[Incident] = field(default_factory=list)
-    heartbeats: list[Worker] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # why each damaged file was left out
-
-
-def gather_sources(paths: Iterable[Path]) -> Sources:
-    sources = Sources()
-    folders: set[Path] = set()
+def gather_sources(paths: Iterable[Path]) -> tuple[Found, list[Worker]]:
+    everything = Found()
+    whole: set[Path] = set()
     beside: set[Path] = set()
     for path in paths:
         try:
@@ -27,38 +19,34 @@ def gather_sources(paths: Iterable[Path]) -> Sources:
         except IncidentError as error:
             if not os.path.lexists(path):
                 raise
-            sources.skipped.append(str(error))
+            everything.skipped.append(str(error))
             continue
-        sources.incidents += found.incidents
-        sources.skipped += found.skipped
+        everything.incidents += found.incidents
+        everything.skipped += found.skipped
         known = {str(incident.path) for incident in found.incidents}
         if str(path) in known:
-            beside.add(path.absolute().parent / WORKERS)
+            beside.add(path.absolute().parent)
         else:
-            folders.update(_heartbeat_folders(path, known))
-    if sources.skipped and not sources.incidents:
-        raise IncidentError(sources.skipped[0])
-    files = {file for folder in folders for file in folder.glob("[!.]*.json")}
-    # Incidents that were picked one by one are no sample of the other workers beside them.
-    own = {incident.record.worker for incident in sources.incidents}
-    files |= {file for folder in beside for file in folder.glob("*.json") if file.stem in own}
-    for file in sorted(filter(os.path.isfile, files), key=str):
-        try:
-            sources.heartbeats.append(read_worker(file))
-        except IncidentError as error:
-            sources.skipped.append(str(error))
-    return sources
+            whole.update(_folders_with_heartbeats(path, known))
+    if everything.skipped and not everything.incidents:
+        raise IncidentError(everything.skipped[0])
+    heartbeats = []
+    own = {incident.record.worker for incident in everything.incidents}
+    for folder in sorted(whole | beside):
+        with everything.skipping():
+            workers, skipped = read_workers(folder)
+            # Incidents that were picked one by one are no sample of the other workers beside them.
+            heartbeats += [each for each in workers if folder in whole or each.id in own]
+            everything.skipped += skipped
+    return everything, heartbeats
 
 
-def _heartbeat_folders(root: Path, incidents: set[str]) -> Iterator[Path]:
+def _folders_with_heartbeats(root: Path, incidents: set[str]) -> Iterator[Path]:
     """Also those of hosts that never had an incident."""
     if root.name == WORKERS:
-        yield root.absolute()
+        yield root.absolute().parent
     for folder, children, _ in os.walk(root):
         if WORKERS in children:
-            yield Path(folder, WORKERS).absolute()
-        children[:] = [
-            name
-            for name in children
-            if name != WORKERS and str(Path(folder, name)) not in incidents
-        ]
+            yield Path(folder).absolute()
+        others = (name for name in children if str(Path(folder, name)) not in incidents)
+        children[:] = [name for name in others if name != WORKERS]

@@ -16,6 +16,21 @@ def false_alarms(count=2000):
     print(f"{sum(map(bool, alarms))} of {count} random fleets had a pattern", *filter(None, alarms))
 
 
+def detections(hits, count=200):
+    """Prompts of 8192 tokens or more fail, in fleets that also have hits at random."""
+    found = sum(finds_planted(seed, hits) for seed in range(count))
+    print(f"{hits} planted hits were found in {found} of {count} fleets")
+
+
+def finds_planted(seed, hits):
+    draw = random.Random(seed)
+    processes = random_fleet(draw)
+    for process in draw.choices(processes, k=hits):
+        process.hit(draw.uniform(0, process.lifetime), kv_len=draw.randrange(8192, 16384))
+    [group] = [each for each in groups_of(processes) if "prefill" in each.site]
+    return ">=8192" in [pattern.value for pattern in group.patterns]
+
+
 def speed(count, repeats):
     """Each incident has a worker of its own, with a heartbeat."""
     draw = random.Random(0)
@@ -33,6 +48,8 @@ def speed(count, repeats):
 
 if __name__ == "__main__":
     false_alarms()
+    detections(5)
+    detections(9)
     speed(1000, 2)
     speed(10_000, 2)
     speed(10_000, 32)

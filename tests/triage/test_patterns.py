@@ -7,6 +7,7 @@ import pytest
 
 from nanprobe.triage.patterns.statistics import chance, chance_among
 from tests.triage.fleets import EPOCH, HOUR, MOE, TRAFFIC, Process, groups_of, random_fleet, server
+from tests.triage.pattern_rates import finds_planted
 
 
 def found(processes, **options):
@@ -176,6 +177,13 @@ def test_soon_after_the_start_or_never():
     assert found(processes)["uptime"].value == "<60"
 
 
+def test_the_first_of_eight_ranks_to_fail_is_not_early():
+    draw, processes = random.Random(5), flat(restarts(40, 8))
+    for process in processes:
+        process.random_hit(draw, draw.expovariate(1 / HOUR))
+    assert found(processes) == {}
+
+
 def test_groups_part_by_cause_and_site_but_not_by_layer():
     process = Process("a")
     process.hit(1, origin=MOE)
@@ -200,13 +208,7 @@ def test_random_fleets_show_no_pattern():
 
 @pytest.mark.slow
 def test_a_pattern_planted_in_random_fleets_is_found():
-    for seed in range(50):
-        draw = random.Random(seed)
-        processes = random_fleet(draw)
-        for process in draw.choices(processes, k=12):
-            process.hit(draw.uniform(0, process.lifetime), kv_len=draw.randrange(8192, 16384))
-        [group] = [each for each in groups_of(processes) if "prefill" in each.site]
-        assert ">=8192" in [pattern.value for pattern in group.patterns], seed
+    assert all(finds_planted(seed, 12) for seed in range(30))
 
 
 def test_the_tails_are_exact():

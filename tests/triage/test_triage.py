@@ -8,7 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
+import nanprobe
 from nanprobe.incident.store import Incident
 from nanprobe.triage import ranks
 from tests.helpers import GOLDEN, cli_json, run_cli, run_python
@@ -35,6 +37,21 @@ def test_the_text_gives_the_pattern_and_what_was_ruled_out(hosts):
     assert "9 of 9 had KV ≥ 8192, against 3% of healthy prefills." in shown
     assert "on one GPU, host0-gpu0, which had 17% of the traffic." in shown
     assert "No pattern by batch size or uptime." in shown
+
+
+@pytest.mark.slow
+def test_a_real_tracers_repeats_and_healthy_counts_give_the_pattern(tmp_path):
+    model = torch.nn.Sequential(linear := torch.nn.Linear(4, 4))
+    sound = linear.forward
+    linear.forward = lambda x: sound(x) * (torch.nan if x.shape[1] >= 512 else 1)
+    with torch.no_grad(), nanprobe.attach(model, tmp_path) as attachment:
+        for step in range(300):
+            model(torch.ones(1, 512 + step if step % 30 == 29 else 20 + step, 4))
+            attachment._tracer.flush(60)
+    [group] = cli_json("triage", tmp_path)["groups"]
+    assert [pattern["sentence"] for pattern in group["patterns"]] == [
+        "10 of 10 had KV ≥ 512, against 0% of healthy prefills."
+    ]
 
 
 def test_hosts_without_incidents_are_the_baseline(hosts):
@@ -65,6 +82,16 @@ def test_damaged_files_are_named_and_skipped(hosts):
         result = run_cli("triage", *paths, "--json")
         assert all(str(path) in result.stderr for path in damaged)
         assert json.loads(result.stdout)["groups"][0]["hits"] == 8
+
+
+@pytest.mark.parametrize(("starts", "note"), [(1, "in one process"), (3, "too little is known")])
+def test_one_gpu_is_mentioned_before_it_can_be_blamed(starts, note, tmp_path):
+    processes = [Process(f"p{n}", started=EPOCH + n * 99 * HOUR) for n in range(starts)]
+    for n in range(6):
+        processes[n % starts].hit(HOUR * (n + 1), kv_len=300 + 300 * n)
+    shown = run_cli("triage", write([*processes, Process("other", "host1")], tmp_path)).stdout
+    assert "All were on one GPU, host0-gpu0" in shown
+    assert note in shown
 
 
 def test_one_incident_is_too_few():

@@ -43,7 +43,7 @@ _MESSAGES = [
     ),
     (
         "nanprobe: ",
-        r"(?=.{0,400}? Incident in ).{0,300}?(?:NaN or Inf|overflowed|no candidate)",
+        r"(?=.{0,400}? Incident in ).{0,300}?(?:NaN or Inf|overflowed|no candidate|far from)",
         Sign("incident", "yes", "nanprobe logged an incident."),
     ),
 ]

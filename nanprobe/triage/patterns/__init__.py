@@ -9,7 +9,8 @@ from nanprobe.incident.record import Record
 from nanprobe.incident.store import Incident
 from nanprobe.incident.workers import Worker
 from nanprobe.triage.patterns.fleet import Life, gather_fleet
-from nanprobe.triage.patterns.hits import Hit, hits_of, is_storm, one_per_launch
+from nanprobe.triage.patterns.hits import Hit, hits_of, is_storm
+from nanprobe.triage.patterns.launches import Launches
 from nanprobe.triage.patterns.places import Places
 from nanprobe.triage.patterns.statistics import FALSE_ALARM_RATE, MIN_CASES, Pattern, Search
 from nanprobe.triage.patterns.traffic import search_traffic
@@ -70,9 +71,9 @@ def triage(incidents: Sequence[Incident], heartbeats: Iterable[Worker]) -> Triag
     groups = []
     for (site, *_), events in alike.items():
         hits = hits_of(events, fleet)
-        firsts = list(one_per_launch(hits))
-        searches = [*search_traffic(hits), *places.search(firsts)]
-        searches.append(search_uptime(hits, firsts, fleet.values()))
+        launches = Launches(hits)
+        searches = [*search_traffic(hits), *places.search(launches.firsts)]
+        searches.append(search_uptime(launches, fleet.values()))
         groups.append(Group(site, events, hits, searches, []))
     tests = sum(search.state == "tested" for group in groups for search in group.searches)
     for group in groups:

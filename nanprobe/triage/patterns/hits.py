@@ -1,7 +1,7 @@
 """The steps in which a group's fault struck, and which of them are separate evidence."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nanprobe.incident.record import Record, Request
@@ -9,7 +9,6 @@ from nanprobe.triage.patterns.fleet import Life, served, uptime_at, worker_of
 from nanprobe.triage.ranks import CLOCK_SKEW_SECONDS, Event, seconds
 
 _BURST_SECONDS = 60
-_LAUNCH_SECONDS = 120
 
 
 class Hit(NamedTuple):
@@ -22,6 +21,7 @@ class Hit(NamedTuple):
     uptime: float | None
     batch_size: int  # 0 if unknown
     requests: list[Request]
+    victims: Sequence[Life] = ()
     in_storm: bool = False  # a repeat on a worker that has served next to nothing healthy since
 
     @property
@@ -49,8 +49,7 @@ def of_new_requests(hits: Iterable[Hit]) -> Iterator[Hit]:
     """A request that was hit once is likely to be hit at each later step."""
     lengths: dict[tuple[str, str], int] = {}
     for hit in hits:
-        # `attach` reuses its ids, so it is the same request only if it has grown.
-        if any(lengths.get((hit.life.id, r.id), r.kv_len) >= r.kv_len for r in hit.requests):
+        if not all(_goes_on(each, lengths.get((hit.life.id, each.id))) for each in hit.requests):
             yield hit
         lengths |= {(hit.life.id, request.id): request.kv_len for request in hit.requests}
 
@@ -64,23 +63,6 @@ def one_per_burst(hits: Iterable[Hit]) -> Iterator[Hit]:
             yield hit
 
 
-def one_per_launch(hits: Iterable[Hit]) -> Iterator[Hit]:
-    """A process that failed once may be spoilt, and so may the other ranks of its server."""
-    workers: set[str] = set()
-    launches: set[tuple[str, int]] = set()
-    for hit in hits:
-        life, parallel = hit.life, hit.record.environment.get("parallel")
-        is_new = life.id not in workers
-        workers.update(each.id for each in hit.lives)
-        is_parallel = isinstance(parallel, dict) and parallel.get("world_size", 1) != 1
-        if is_parallel and life.host and life.started is not None:
-            slot = int(life.started // _LAUNCH_SECONDS)
-            is_new &= all((life.host, slot + near) not in launches for near in (-1, 0, 1))
-            launches.add((life.host, slot))
-        if is_new:
-            yield hit
-
-
 def is_storm(record: Record, life: Life) -> bool:
     return life.served - served(record.exposure) < record.repeats.count
 
@@ -89,14 +71,21 @@ def _hits(event: Event, fleet: dict[str, Life]) -> Iterator[Hit]:
     record = event.origin.record
     lives = [fleet[worker_of(each.record)] for each in (event.origin, *event.peers)]
     time, uptime, batch = seconds(record.time), uptime_at(record), record.batch
-    yield Hit(record, list(lives), record.step, time, uptime, len(batch.requests), batch.affected)
+    victims = [fleet[worker_of(each.record)] for each in event.victims]
+    size = len(batch.requests)
+    yield Hit(record, list(lives), record.step, time, uptime, size, batch.affected, victims)
     in_storm = bool(record.repeats.recent) and is_storm(record, lives[0])
     for repeat in record.repeats.recent:
         with contextlib.suppress(ValueError, OverflowError):  # a time that cannot be read
             later = seconds(repeat.time)
             age = None if uptime is None else max(uptime + later - time, 0)
             size, requests = repeat.batch_size, repeat.requests
-            yield Hit(record, list(lives), repeat.step, later, age, size, requests, in_storm)
+            yield Hit(record, list(lives), repeat.step, later, age, size, requests, (), in_storm)
+
+
+def _goes_on(request: Request, last_length: int | None) -> bool:
+    """`attach` reuses its ids, so a request is the same only if it has grown on a cache."""
+    return last_length is not None and request.kv_len > max(last_length, request.query_len)
 
 
 def _is_other_rank(hit: Hit, twin: Hit) -> bool:

@@ -52,7 +52,7 @@ class Places:
         for dimension, (_, place_of) in _PLACES.items():
             cases = [hit for hit in firsts if place_of(hit.life) is not None]
             if len(self._loads[dimension]) < 2:
-                is_fixed = self._has_heartbeats and self._loads[dimension]
+                is_fixed = self._has_heartbeats or not self._loads[dimension]
                 yield Search(dimension, "fixed" if is_fixed else "no_baseline")
             elif len(cases) < MIN_CASES:
                 yield Search(dimension, "too_few")

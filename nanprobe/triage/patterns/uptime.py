@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from nanprobe.triage.patterns.fleet import Life
 from nanprobe.triage.patterns.hits import Hit
+from nanprobe.triage.patterns.launches import Launches
 from nanprobe.triage.patterns.statistics import (
     FALSE_ALARM_RATE,
     MIN_CASES,
@@ -39,18 +40,16 @@ class _Waits:
         return min(max(after / self._sums[-1], 0), 1) if self._sums[-1] else 1
 
 
-def search_uptime(hits: Sequence[Hit], firsts: Sequence[Hit], fleet: Collection[Life]) -> Search:
-    """`firsts` holds the first hit of each launch."""
-    if len(firsts) < MIN_CASES:
+def search_uptime(launches: Launches, fleet: Collection[Life]) -> Search:
+    if len(firsts := launches.firsts) < MIN_CASES:
         return Search("uptime", "too_few")
     if len(ages := [hit.uptime for hit in firsts if hit.uptime is not None]) < MIN_CASES:
         return Search("uptime", "no_baseline")
-    first_of = {life.id: hit for hit in reversed(hits) for life in hit.lives}
-    spared = [life for life in fleet if life.id not in first_of]
-    waits = _Waits([*(h.uptime or 0 for h in first_of.values()), *(s.uptime for s in spared)])
+    ends = [(life, launches.first_hit(life)) for life in fleet]
+    waits = _Waits((hit.uptime or 0) if hit else life.uptime for life, hit in ends)
     patterns = strongest(_patterns(ages, waits))
     if patterns and patterns[0].value.startswith(">") and patterns[0].p_value < FALSE_ALARM_RATE:
-        steps = _Waits([*map(_step, first_of.values()), *(life.steps for life in spared)])
+        steps = _Waits(_step(hit) if hit else life.steps for life, hit in ends)
         patterns = [replace(patterns[0], sentence=patterns[0].sentence + _doubts(firsts, steps))]
     return Search("uptime", "tested", patterns)
 

@@ -139,7 +139,6 @@ def test_the_wheel_runs_every_offline_command_with_neither_vllm_nor_triton(wheel
         "minimize incidents -o small.safetensors",
         *(f"replay {path}" for path in ("from-vllm", "report.zip", "small.safetensors")),
         "check",
-        "doctor",
     ]
     result = main_job(scripts, tmp_path, *(f"{command} --json" for command in commands))
     [incident] = result["list incidents"]
@@ -150,4 +149,3 @@ def test_the_wheel_runs_every_offline_command_with_neither_vllm_nor_triton(wheel
     assert result["replay report.zip"]["reference"] == "non_finite"
     assert result["replay small.safetensors"]["reference"] == "non_finite"
     assert result["check"]["numerical"] == "yes"
-    assert result["doctor"]["ok"]

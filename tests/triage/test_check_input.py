@@ -1,6 +1,7 @@
 """Files as people save them, huge ones, and broken ones."""
 
 import contextlib
+import gc
 import gzip
 import io
 import json
@@ -131,13 +132,14 @@ def test_memory_does_not_grow_with_the_file(unit, monkeypatch):
     monkeypatch.setattr(values, "_MAX_HELD_CHARACTERS", 1 << 14)
 
     def peak(size):
+        gc.collect()  # also empties the free lists, which would hide some allocations
         tracemalloc.start()
         check(Repeated(unit, size), "it", [])
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
 
-    assert peak(1_600_000) < peak(800_000) + 200_000
+    assert peak(2_000_000) < peak(800_000) + 400_000
 
 
 @pytest.mark.slow

@@ -1,0 +1,61 @@
+"""Ordinary attention and the sampler. For such a model, 0.27 has an early V2 runner."""
+
+import math
+
+import pytest
+import torch
+
+from rig import Fault
+from stride_fault import compute_logits_in_fp32
+from tests.compat.release import RELEASE
+from tests.helpers import affected, blame, evidence
+from tests.vllm_plugin.harness import MEDIUM, SHORT, snapshot_of, traced_engine
+from tests.vllm_plugin.sampling import BANNED, NUCLEUS, run
+from tests.vllm_plugin.test_dense_models import (  # noqa: F401 (pytest runs them here too)
+    test_a_bad_write,
+    test_an_attention_fault,
+    test_healthy_traffic_and_dirty_padding,
+    test_the_mlp,
+)
+from tests.vllm_plugin.test_sampler import (  # noqa: F401
+    test_a_plain_greedy_batch_adds_no_launch,
+    test_a_tiny_penalty_overflows,
+    test_an_unfinished_prefill_is_not_blamed_until_it_samples,
+    test_m_parameters_alone_empty_a_row,
+    test_masks_that_leave_a_candidate_raise_nothing,
+)
+
+
+@pytest.fixture(scope="module")
+def traced(model, tmp_path_factory):
+    with traced_engine(model("dense"), tmp_path_factory.mktemp("dense")) as traced:
+        yield traced
+
+
+def test_the_runner_is_the_releases_default(traced):
+    [runner] = traced.engine.on_workers(lambda worker: type(worker.model_runner).__module__)
+    assert runner.endswith("gpu.model_runner" if RELEASE == "0.27" else "gpu_model_runner")
+
+
+def test_a_fault_in_the_top_p_kernel(traced):
+    fault = Fault("top_k_top_p", row=5, value=-math.inf, times=1)
+    requests = [(SHORT, NUCLEUS | {"top_p": 0.5 + place / 100}) for place in range(8)]
+    ids, [incident] = run(traced, requests, fault)
+    assert blame(incident) == ("sampler.top_p", None, "empty_row")
+    [name] = affected(incident)
+    assert f"top_p {0.5 + ids.index(name) / 100:g}." in evidence(incident)
+    assert incident["batch"]["requests"][5]["id"] == name
+
+
+def test_fp32_logits_are_kept_from_before_the_sampler_overwrites_them(traced):
+    traced.engine.on_workers(compute_logits_in_fp32)
+    try:
+        ids, [incident] = run(traced, [(SHORT, NUCLEUS), (MEDIUM, BANNED)])
+    finally:
+        traced.engine.on_workers(lambda w: delattr(w.get_model().lm_head.quant_method, "apply"))
+    assert blame(incident) == ("sampler.bad_words", None, "empty_row")
+    assert affected(incident) == [ids[1]]
+    tensors = snapshot_of(incident).tensors
+    assert tensors["input"].tensor.dtype == torch.float32
+    assert tensors["input"].tensor.isfinite().all()
+    assert sorted(tensors["positions"].tensor.tolist()) == [len(SHORT) - 1, len(MEDIUM) - 1]

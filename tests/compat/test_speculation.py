@@ -1,0 +1,50 @@
+"""Speculative decoding, on unquantised experts and the prefill kernel that is not the default."""
+
+import pytest
+
+from nanprobe.reference import agreement
+from rig import MTP, Fault, add_draft, checkpoint
+from tests.compat.release import OTHER_PREFILL, OTHER_PREFILL_CONFIG, RAGGED
+from tests.helpers import affected, blame
+from tests.vllm_plugin.harness import CHUNKED, LONG, SHORT, snapshot_of, traced_engine
+from tests.vllm_plugin.test_speculation import (  # noqa: F401 (pytest runs them here too)
+    test_a_drafts_fault_is_the_drafts_and_hides_no_other,
+    test_the_target_is_covered_with_several_rows_a_request,
+)
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("speculation")
+    model = add_draft(checkpoint("moe", folder / "model"))
+    options = {"attention_config": OTHER_PREFILL_CONFIG, "kv_cache_dtype": "fp8"}
+    with traced_engine(model, folder, speculative_config=MTP, **options) as traced:
+        yield traced
+
+
+def test_healthy_traffic_is_quiet_and_the_gap_is_listed(traced):
+    assert traced.run([SHORT, LONG, CHUNKED], max_tokens=6, temperature=0.8, top_p=0.9)[1] == []
+    [line] = [each for each in traced.engine.log.splitlines() if "not watching" in each]
+    assert "the sampler, where it verifies drafts" in line
+
+
+def test_the_other_prefill_kernel(traced):
+    fault = Fault("prefill", layer=1, part="context", draft=False)
+    replies, [incident] = traced.run([CHUNKED, LONG], fault, max_tokens=1)
+    assert (blame(incident), affected(incident)) == (
+        ("attention.prefill", 1, "computed"),
+        [replies[0].id],
+    )
+    assert incident["origin"]["backend"] == OTHER_PREFILL
+    snapshot = snapshot_of(incident)
+    assert snapshot.scalars.get("lse_base") == (2 if OTHER_PREFILL == RAGGED else None)
+    assert agreement.measure(snapshot, [0, 1, 2]).agrees
+
+
+def test_unquantised_experts(traced):
+    _, [incident] = traced.run([SHORT, SHORT], Fault("moe", layer=2, times=1), max_tokens=1)
+    assert blame(incident) == ("moe", 2, "computed")
+    assert incident["origin"]["backend"] == "TritonExperts, unquantised TRITON"
+    snapshot = snapshot_of(incident)
+    assert {"topk_ids", "topk_weights", "router_logits"} <= snapshot.tensors.keys()
+    assert agreement.measure(snapshot, [len(SHORT) - 1]).agrees

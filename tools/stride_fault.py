@@ -41,7 +41,7 @@ def compute_logits_in_fp32(worker: Any) -> None:
     """What a trainer does, so that its own logprobs and the server's agree."""
 
     def project(head: Any, hidden_states: Tensor, bias: None = None) -> Tensor:
-        return hidden_states.float() @ head.weight.float().T
+        return torch.nn.functional.linear(hidden_states.float(), head.weight.float())
 
     worker.get_model().lm_head.quant_method.apply = project
 

@@ -37,7 +37,7 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
         return plan.add(site)
 
     is_bound = mla_bound_prefill.is_present(layer)
-    backend = mla_bound_prefill.BoundPrefill(layer.impl) if is_bound else layer.prefill_backend
+    backend: Any = mla_bound_prefill.BoundPrefill(layer.impl) if is_bound else layer.prefill_backend
     has_whole_chunks = mla_whole_chunks.is_present()
     keys_in_chunks = mla_whole_chunks.keys_in_chunks if has_whole_chunks else _keys_in_chunks
     prefill = prefill_name(backend)
@@ -87,7 +87,7 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
     if is_bound:
         backend.watch()
     else:
-        (mla_whole_chunks.watch_class if has_whole_chunks else _watch_shared)(type(backend))
+        (mla_whole_chunks.watch_class if has_whole_chunks else _watch_shared)(backend.__class__)
     observe(layer.impl, "forward_mqa", after=after_decode)
     observe(
         layer,

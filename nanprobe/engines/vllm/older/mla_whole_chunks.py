@@ -77,7 +77,7 @@ def after_context_chunk(
         probe_prefill(call, call.sites.context, backend, part, tensors, rows.start, *values)
 
 
-def _after_merge(_: None, *arguments: Any, **keywords: Any) -> None:
+def _after_merge(result: None, *arguments: Any, **keywords: Any) -> None:
     if not (call := running.call):
         return
     tensors, first_row = merge_operands(*arguments, **keywords), call.metadata.num_decode_tokens
@@ -85,7 +85,7 @@ def _after_merge(_: None, *arguments: Any, **keywords: Any) -> None:
         call.sites.merge.probe(tensors, first_row)
         return
     # Between chunks, a request with no context at all has nothing on either side.
-    for _, _, rows in _runs_with_keys(call, 0):  # type: ignore[assignment]
+    for _, _, rows in _runs_with_keys(call, 0):
         part = {name: tensor[rows] for name, tensor in tensors.items()}
         call.sites.merge.probe(part, first_row + rows.start)
 

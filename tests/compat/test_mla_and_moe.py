@@ -7,6 +7,7 @@ import textwrap
 import pytest
 import torch
 
+from bench.sync_guard import SyncGuard
 from nanprobe.reference import agreement
 from rig import Fault
 from tests.compat.release import (
@@ -19,7 +20,6 @@ from tests.compat.release import (
 from tests.device.harness import same_bits
 from tests.helpers import affected, blame, cli_json, evidence
 from tests.vllm_plugin.harness import CHUNKED, LONG, MEDIUM, SHORT, snapshot_of
-from tests.vllm_plugin.sync_guard import SyncGuard
 from tests.vllm_plugin.test_modes import (  # noqa: F401 (pytest runs them here too)
     test_a_decode_step_launches_twice_a_layer,
     test_a_moe_fault,

@@ -65,12 +65,10 @@ class Site:
         buffers = self._buffers
         if buffers is None:
             return
-        given = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
-        ops.probe(
-            buffers.ledger,
-            buffers.arena,
-            [tensor for _, tensor in given],
-            [self.operands.codes[name] for name, _ in given],
-            [self.index, self.space, row_base, int(self.expects_poison), self.page_size, *values],
-            buffers.kernels,
-        )
+        given, codes, known = [], [], self.operands.codes
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                given.append(tensor)
+                codes.append(known[name])
+        call = [self.index, self.space, row_base, int(self.expects_poison), self.page_size, *values]
+        ops.probe(buffers.ledger, buffers.arena, given, codes, call, buffers.kernels)

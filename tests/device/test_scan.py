@@ -104,8 +104,11 @@ def test_a_row_whose_only_candidate_comes_last_is_not_empty(new_bench):
 
 
 def test_a_tensor_of_many_pieces(new_bench):
-    tensor = with_nan(torch.ones(3, 600_000), 1, 599_999)
-    assert new_bench().flag(layout.MUTED, 0, 0).begin(3).probe(output=tensor).hits()[0][1] == [1]
+    tensor = with_nan(torch.ones(2, 530_000), 1, 529_999)
+    tensor[0, -1] = -3
+    bench = new_bench().flag(layout.MUTED, 0, 0).begin(1).probe(output=tensor)
+    assert (bench.hits(), bench.peaks()[0]) == ([], 3)
+    assert bench.begin(2).probe(output=tensor).hits()[0][1] == [1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.float32], ids=str)

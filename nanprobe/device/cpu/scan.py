@@ -12,6 +12,7 @@ from nanprobe.numerics.formats import FLOATS, magnitudes
 
 _PIECE_BYTES = 2 << 20  # the second reading finds a piece of this size in the CPU's cache
 _SMALL_BYTES = 32 << 10  # up to here, argmax wins by starting faster than max
+_HAS_AMINMAX = (torch.float32, torch.float16, torch.bfloat16)
 _INTEGERS = {1: (torch.int8, np.uint8), 2: (torch.int16, np.uint16), 4: (torch.int32, np.uint32)}
 # For the formats with a plain sign bit: both integer types, that bit, and the bits of -inf.
 _READINGS = {
@@ -25,6 +26,11 @@ def peak(tensor: torch.Tensor, *, allow_mask: bool) -> int:
     """As `magnitudes(tensor).max()`."""
     size = tensor.nbytes
     if size > _PIECE_BYTES:
+        if tensor.dtype in _HAS_AMINMAX and tensor.is_contiguous():
+            # As fast for each thread, and it uses all of torch's. But it loses a NaN's bits.
+            top = peak(torch.stack(tensor.detach().aminmax()), allow_mask=False)
+            if top < FLOATS[tensor.dtype].limit:
+                return top
         rows = tensor.shape[0]
         pieces = tensor.split(max(1, _PIECE_BYTES * rows // size)) if rows > 1 else [tensor[0]]
         return max(peak(piece, allow_mask=allow_mask) for piece in pieces)

@@ -27,9 +27,9 @@ def _graphs():
 @pytest.mark.slow
 def test_the_checks_pass_and_every_row_is_measured():
     rows = list(gpu.on(CPU, gpu.Sizes(SHAPES, (1, 3), 16, 1 << 20, seconds=0)))
-    assert len(rows) == 1 + 2 * 3 + 2
+    assert len(rows) == 1 + 2 * 3 + 3
     assert all(len(row.figure.samples) == 3 for row in rows)
-    assert 0.9 < rows[-1].beside["copied"].median <= 1
+    assert 0.9 < rows[-2].beside["copied"].median <= 1
     launches = {graph.names.count("nanprobe::probe") for graph in graphs.captured[-4:]}
     assert launches == {0, 4, 2 * SHAPES.layers + 4}
 

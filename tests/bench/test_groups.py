@@ -20,7 +20,7 @@ def test_the_scan():
 
 
 def test_the_stall_is_that_of_a_whole_snapshot():
-    row = stall.cost(kv_len=2048, rounds=1)
+    row = stall.cost(calls.decode(2048), "disk", None, rounds=1)
     assert "while 2.3" in row.measure  # MiB: 33 pages, and the query and the output
 
 

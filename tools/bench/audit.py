@@ -28,7 +28,7 @@ def cost(name: str, call: calls.Call, seconds: float = 10) -> Row:
     cpu_seconds: list[float] = []
 
     def audited() -> float:
-        with calls.tracing([call.site], **_BACK_TO_BACK) as tracer:
+        with calls.tracing([call.site], None, **_BACK_TO_BACK) as tracer:
             auditor, deadline = tracer.background.borrowing.auditor, time.time() + _PATIENCE_SECONDS
             assert auditor is not None
             tracer._buffers.arena[: 8 << 20].zero_()  # takes the page faults now

@@ -99,11 +99,13 @@ def moe(rows: int, shapes: Shapes = _SHAPES) -> Call:
 
 
 @contextlib.contextmanager
-def tracing(watched: Sequence[Site], **settings: Any) -> Iterator[Tracer]:
+def tracing(
+    watched: Sequence[Site], parent: str | None = None, **settings: Any
+) -> Iterator[Tracer]:
     """With a folder of its own, which is gone afterwards."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
         given, link = Settings(dir=Path(folder), **settings), Link(torch.device("cpu"))
-        tracer = Tracer(given, link, watched, [8192, 8192, 256], Identity({"engine": "bench"}))
+        tracer = Tracer(given, link, watched, sites.ROW_CAPACITIES, Identity({"engine": "bench"}))
         try:
             yield tracer
         finally:

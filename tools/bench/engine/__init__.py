@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 
 from bench.engine import imports, inside
 from bench.figures import Row, figure
-from bench.sites import Shapes
+from bench.sites import ROW_CAPACITIES, Shapes
+from nanprobe.device.ledger import Buffers
 from rig import Engine, checkpoint
 from rig.checkpoints import weights
 
@@ -22,11 +24,11 @@ _MICROSECONDS = {1: 50, 256: 150}  # by the number of requests
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         model = _deep_model(Path(folder) / "model")
-        with _engine(model, "standard", list(_MICROSECONDS)) as engine:
+        with _engine(model, "standard") as engine:
             standard = engine.on_llm(inside.count)
             bookkeeping = engine.on_llm(inside.time_bookkeeping, list(_MICROSECONDS))
             (starts,) = engine.on_workers(inside.time_start)
-        with _engine(model, "light", [1]) as engine:
+        with _engine(model, "light") as engine:
             light = engine.on_llm(inside.count)
 
     for requests, (serving, reading) in bookkeeping.items():
@@ -41,7 +43,9 @@ def rows() -> Iterator[Row]:
         yield Row(label, figure([counts.launches]), _LAUNCHES[level], beside=beside)
     yield Row("Host syncs in those steps", figure([standard.syncs + light.syncs]), 0)
     yield Row("Kernel variants used in serving and not warmed", figure([standard.unwarmed]), 0)
-    yield Row("Device memory beyond the arena", figure([standard.extra_bytes], "MiB"), 8)
+    ledger = Buffers(torch.device("cpu"), "torch", standard.sites, ROW_CAPACITIES, 0).ledger
+    beside = {"sites": figure([standard.sites])}
+    yield Row("Device memory beyond the arena", figure([ledger.nbytes], "MiB"), 8, beside=beside)
 
     off, on = imports.seconds()
     yield Row("Start-up when off", figure(off, "ms"), 5)
@@ -60,18 +64,15 @@ def _deep_model(folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _engine(model: Path, level: str, sizes: list[int]) -> Iterator[Engine]:
+def _engine(model: Path, level: str) -> Iterator[Engine]:
     folder = model.parent / level
     options: dict[str, Any] = {
         "env": {"NANPROBE": level, "NANPROBE_DIR": str(folder / "incidents")},
-        "compilation_config": {
-            "cudagraph_mode": "FULL_DECODE_ONLY",
-            "cudagraph_capture_sizes": sizes,
-        },
+        "compilation_config": {"cudagraph_capture_sizes": [1]},
+        # Each row of a 61-layer step takes the rig about half a second.
         "max_model_len": 64,
-        "max_num_seqs": max(sizes),
-        "max_num_batched_tokens": max(64, *sizes),
-        "kv_cache_memory_bytes": (max(sizes) + 8) * 5 << 20,  # a page in each layer
+        "max_num_seqs": 1,
+        "max_num_batched_tokens": 16,
     }
     with Engine(model, folder, mode="breakable", **options) as engine:
         yield engine

@@ -3,18 +3,19 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 from unittest import mock
+
+import numpy as np
 
 from bench import variants
 from bench.engine import recording
 from bench.figures import paired, timed
 from bench.sync_guard import SyncGuard
-from nanprobe import settings
+from nanprobe import errors, settings
 from nanprobe.device import ops
 from nanprobe.engines.vllm import startup
-from nanprobe.engines.vllm.plan import Plan
 from rig import graphs
 
 # Each sample has four polls, and so one digest of the healthy steps.
@@ -28,7 +29,7 @@ class Counts:
     others_in_graph: int
     syncs: int
     unwarmed: int
-    extra_bytes: int
+    sites: int
 
 
 def count(llm: Any) -> Counts:
@@ -36,13 +37,13 @@ def count(llm: Any) -> Counts:
     launches, keys = [], [set[str](), set[str]()]
     for tokens in (1, 2):
         with variants.shadow("sm_100") as kernels, SyncGuard() as guard:
-            _generate(llm, 1, tokens)
+            _generate(llm, tokens)
         launches.append(sum(len(kernel.grids) for kernel in kernels))
         for seen, kernel in zip(keys, kernels, strict=True):
             seen.update(kernel.by_key)
     if not guard.calls:
         raise RuntimeError("the guard saw none of nanprobe's calls")
-    names = graphs.captured[-1].names  # vLLM captures the smallest batch last
+    names = max((graph.names for graph in graphs.captured), key=len)  # the others are pieces
     ours = sum(name.startswith("nanprobe::") for name in names)
     pairs = zip(keys, variants.warmed("sm_100"), strict=True)
     return Counts(
@@ -51,38 +52,65 @@ def count(llm: Any) -> Counts:
         others_in_graph=len(names) - ours,
         syncs=len(guard.syncs),
         unwarmed=sum(len(seen - warmed) for seen, warmed in pairs),
-        extra_bytes=_worker(llm).nanprobe_tracer._buffers.ledger.nbytes,
+        sites=len(_worker(llm).nanprobe_tracer.sites),
     )
 
 
 def time_bookkeeping(llm: Any, sizes: list[int]) -> dict[int, tuple[list[float], list[float]]]:
     """Seconds in a step, on the serving thread and on the read-back thread, by batch size."""
-    steps = {requests: record(llm, requests) for requests in sizes}
+    step, times = record(llm), {}
     with without_launches(llm) as poll:
-        return {requests: _time_step(step, poll) for requests, step in steps.items()}
+        for requests in sizes:
+            _resize(step.batch, requests)
+            times[requests] = _time_step(step, poll)
+    return times
 
 
-def record(llm: Any, requests: int) -> recording.Step:
+def record(llm: Any) -> recording.Step:
     replays = graphs.counts["replays"]
-    step = recording.last_step(_worker(llm).model_runner, lambda: _generate(llm, requests, 2))
+    step = recording.last_step(_worker(llm).model_runner, lambda: _generate(llm, 2))
     if graphs.counts["replays"] == replays:
-        raise RuntimeError(f"no graph was replayed for {requests} requests")
+        raise RuntimeError("no graph was replayed")
     return step
 
 
 @contextlib.contextmanager
 def without_launches(llm: Any) -> Iterator[Callable[[], bool]]:
-    """The ledger stays as the last step left it. The caller does the read-back thread's work."""
-    readback = _worker(llm).nanprobe_tracer.background.readback
+    """Every page keeps the last step's ledger. The caller does the read-back thread's work."""
+    tracer = _worker(llm).nanprobe_tracer
+    readback = tracer.background.readback
     readback.close()
-    with mock.patch.multiple(ops, begin=_nothing, probe=_nothing):
+    readback.poll()
+    for page in readback._free:
+        page.tensor.copy_(tracer._buffers.ledger)
+    with (
+        mock.patch.multiple(ops, begin=_nothing, probe=_nothing),
+        mock.patch.object(tracer._link, "send", _nothing),
+    ):
         yield readback.poll
+    if errors._logged:
+        raise RuntimeError(f"these failed, and so took no time: {errors._logged}")
 
 
 def time_start(worker: Any) -> list[float]:
     """Instruments the model again and again, so nothing else can be measured afterwards."""
-    again = timed(lambda: startup._start(worker, Plan(worker), settings.load()))
-    return [again() for _ in range(3)]
+
+    def again() -> None:
+        if startup.start(worker, settings.load()) is None:
+            raise RuntimeError("the tracer did not start")
+
+    return [timed(again)() for _ in range(3)]
+
+
+def _resize(batch: Any, requests: int) -> None:
+    """Makes vLLM's decode batch that of so many requests, which the rig would need minutes for."""
+    for name in (each.name for each in fields(batch)):
+        if isinstance(value := getattr(batch, name), np.ndarray):
+            is_offsets = name in ("query_start_loc_np", "cu_num_logits_np")
+            resized = np.arange(requests + 1) if is_offsets else np.resize(value, requests)
+            setattr(batch, name, resized.astype(value.dtype))
+    batch.req_ids = [f"request-{place}" for place in range(requests)]
+    batch.num_reqs = batch.num_tokens_after_padding = requests
 
 
 def _time_step(step: recording.Step, poll: Callable[[], bool]) -> tuple[list[float], list[float]]:
@@ -105,12 +133,12 @@ def _time_step(step: recording.Step, poll: Callable[[], bool]) -> tuple[list[flo
     return [traced - bare for traced, bare in zip(*times.values(), strict=True)], reading[1:]
 
 
-def _generate(llm: Any, requests: int, tokens: int) -> None:
+def _generate(llm: Any, tokens: int) -> None:
     """With a filter and logprobs, which take the most scans."""
     from vllm import SamplingParams
 
     sampling = SamplingParams(max_tokens=tokens, top_p=0.9, logprobs=1, seed=0)
-    llm.generate([{"prompt_token_ids": [5]}] * requests, sampling, use_tqdm=False)
+    llm.generate([{"prompt_token_ids": [5, 6]}], sampling, use_tqdm=False)
 
 
 def _worker(llm: Any) -> Any:

@@ -23,13 +23,15 @@ class _Call:
     result: Any = None
     state: Any = None  # the runner's afterwards, which observers read
 
-    def names(self) -> set[str]:
-        return {self.wrapper.__name__}.union(*(call.names() for call in self.inner))
+    def find(self, name: str) -> "_Call | None":
+        found = (call.find(name) for call in self.inner)
+        return self if self.wrapper.__name__ == name else next(filter(None, found), None)
 
 
 class Step:
     def __init__(self, runner: Any, calls: list[_Call]) -> None:
         self._runner = runner
+        self.batch = next(filter(None, (call.find("prepare_inputs") for call in calls))).result
         self._players = {
             is_traced: [self._player(call, is_traced) for call in calls]
             for is_traced in (False, True)
@@ -83,18 +85,20 @@ def last_step(runner: Any, serve: Callable[[], None]) -> Step:
         for wrapper, cell in cells.items():
             cell.cell_contents = wrapper.__wrapped__
     start, stop = (
-        max(at for at, call in enumerate(calls) if name in call.names())
+        max(at for at, call in enumerate(calls) if call.find(name))
         for name in ("prepare_inputs", "sample_tokens")
     )
     return Step(runner, calls[start : stop + 1])
 
 
 def _wrappers() -> list[Any]:
+    was_frozen = gc.get_freeze_count()
     gc.unfreeze()  # vLLM hides all that start-up made from the collector
     functions = (each for each in gc.get_objects() if type(each) is FunctionType)
     ours = (each for each in functions if each.__code__.co_filename == patching.__file__)
     found = [each for each in ours if hasattr(each, "__wrapped__")]
-    gc.freeze()
+    if was_frozen:
+        gc.freeze()
     return found
 
 

@@ -55,6 +55,7 @@ def on(device: torch.device, sizes: Sizes) -> Iterator[Row]:
     label = f"GPU prefill of {sizes.prefill} tokens at `standard`, share of the stack's own step"
     yield Row(label, ratios(added["standard"], added["untraced"], "%"), beside=beside)
     yield _capture(device, sizes)
+    yield _launch(device, sizes)
 
 
 def _scan(device: torch.device, sizes: Sizes) -> Row:
@@ -127,3 +128,12 @@ def _capture(device: torch.device, sizes: Sizes) -> Row:
     seconds = paired({"": stopwatch(capture, device)}, sizes.seconds)[""]
     beside = {"copied": figure([int(buffers.arena[layout.OUT_USED])], "MiB")}
     return Row("GPU time of a full-arena capture", figure(seconds, "ms"), beside=beside)
+
+
+def _launch(device: torch.device, sizes: Sizes) -> Row:
+    """One row is scanned so soon that the host sets the pace."""
+    row, site = torch.ones(1, sizes.shapes.hidden, device=device), sites.hidden_states()
+    allocate(device, [site], 1).begin(1, 1, [1] * layout.SPACES)
+    launch = stopwatch(lambda: site.probe({"input": row}), device)
+    seconds = paired({"": launch}, sizes.seconds)[""]
+    return Row("Host time of a GPU launch outside a graph", figure(seconds, "µs"))

@@ -2,7 +2,6 @@
 
 import json
 import re
-import stat
 import zipfile
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -18,7 +17,6 @@ from nanprobe.reports.report import Report, with_note
 
 _Members = dict[str, Iterable[bytes | memoryview]]
 _LEFT_OUT = "It was left out of the bundle, which takes the origin's alone, and with --tensors."
-_UNIX = 3
 
 
 def write_bundle(path: Path, report: Report) -> None:
@@ -32,12 +30,12 @@ def write_bundle(path: Path, report: Report) -> None:
     }
     # A large snapshot of mostly zeros would deflate so well that no reader would trust it.
     is_large = bool(report.snapshot and snapshot_size(report.snapshot) > archive.FREE_BYTES * 0.75)
-    with zipfile.ZipFile(path, "w") as bundle:
+    # Activations hardly deflate, so a higher level only takes longer.
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as bundle:
         for name, pieces in members.items():
-            member = zipfile.ZipInfo(name)  # dated 1980, with no owner
-            member.create_system, member.external_attr = _UNIX, (stat.S_IFREG | 0o644) << 16
+            # Either way a member is dated 1980, and names no owner.
             is_stored = is_large and name.endswith(files.SNAPSHOT)
-            member.compress_type = zipfile.ZIP_STORED if is_stored else zipfile.ZIP_DEFLATED
+            member = zipfile.ZipInfo(name) if is_stored else name
             with bundle.open(member, "w", force_zip64=is_stored) as file:
                 for piece in pieces:
                     file.write(piece)

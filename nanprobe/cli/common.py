@@ -1,8 +1,10 @@
 """What the commands share: the PATH argument and JSON output."""
 
 import contextlib
+import gc
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -38,12 +40,23 @@ def refuse_overwrite(output: Path, force: bool) -> None:
         raise NanprobeError(f"{output.parent} is not a writable folder. Choose another path.")
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Reading records makes millions of objects and frees none, so collecting only costs time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def load_events(path: Path | None) -> tuple[Path, list[Event]]:
     if path is None:
         path = settings.load().dir
         if not path.exists():  # the default folder, before any server has used it
             return path, []
-    found = find_incidents(path)
+    with collector_paused():
+        found = find_incidents(path)
     if found.skipped and not found.incidents:
         raise IncidentError(found.skipped[0])
     for reason in found.skipped:

@@ -79,6 +79,8 @@ def _write(kind: str, output: Path, gathered: "Report") -> int:
 
 
 def _warn(gathered: "Report", size: int) -> None:
+    from nanprobe.reports.vocabulary import SHUFFLED
+
     if gathered.snapshot is None:
         common.note("This copy of the incident has no snapshot, so the bundle has no tensors.")
         return
@@ -86,8 +88,8 @@ def _warn(gathered: "Report", size: int) -> None:
         "Warning: the bundle holds activations, which can reveal prompts. "
         "Share it only with those who may read the prompts."
     )
-    if gathered.snapshot.operation == "sampler":
-        common.note("Its vocabulary is shuffled, so its token ids are not the model's.")
+    if SHUFFLED in gathered.record.snapshot.notes:
+        common.note(SHUFFLED)
     if size > _GITHUB_BYTES:
         common.note(
             f"At {size / 1e6:,.0f} MB it is over GitHub's 25 MB. Run `nanprobe minimize PATH -o "

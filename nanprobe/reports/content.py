@@ -102,15 +102,14 @@ def _batch(record: Record, limit: int) -> Iterator[Block]:
     batch = record.batch
     graph = "no graph" if batch.graph_mode == "none" else f"a {batch.graph_mode} graph"
     purpose = "" if batch.purpose == "serving" else f" This was a {batch.purpose} step."
-    marked = "in the snapshot" if record.cause == "manual" else "hit"
     yield Prose(
-        f"{len(batch.affected):,} of {len(batch.requests):,} requests {marked}. The step had "
+        f"{len(batch.affected):,} of {len(batch.requests):,} requests hit. The step had "
         f"{batch.tokens:,} tokens, {batch.padded_tokens:,} with padding, and {graph}.{purpose}"
     )
     first = sorted(enumerate(batch.requests), key=lambda item: not item[1].affected)[:limit]
     shown = first if len(batch.requests) > 16 else sorted(first, key=lambda item: item[0])
     chunks = batch.context_chunks[:64] if record.origin.kind.startswith("attention") else []
-    headings = ["Place", "Request", "Phase", "Query length", "KV length", marked.capitalize()]
+    headings = ["Place", "Request", "Phase", "Query length", "KV length", "Hit"]
     rows = [
         [place, Code(r.id), r.phase, r.query_len, r.kv_len, "yes" if r.affected else "no"]
         + [", ".join(str(chunk.get(r.id, 0)) for chunk in chunks)] * bool(chunks)

@@ -46,14 +46,13 @@ def _tiles(report: Report) -> list[tuple[str, object]]:
     record = report.record
     origin, batch = record.origin, record.batch
     replay = report.analysis.replay if report.analysis else None
-    requests = "Requests saved" if record.cause == "manual" else "Requests hit"
     return [
         ("Kind", origin.kind),
         ("Layer", "none" if origin.layer is None else origin.layer),
         ("Rank", origin.rank),
         ("KV length", kv_lengths(record) or "none"),
-        (requests, f"{len(batch.affected):,} of {len(batch.requests):,}"),
-        ("Reference", replay.reference.replace("_", "-") if replay else "not run"),
+        ("Requests hit", f"{len(batch.affected):,} of {len(batch.requests):,}"),
+        ("Float32 reference", replay.reference.replace("_", "-") if replay else "not run"),
     ]
 
 

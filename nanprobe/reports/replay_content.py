@@ -20,12 +20,12 @@ def result(report: Report, limit: int) -> Iterator[Block]:
     reference, kernel = replay.reference_details, replay.native_details
     verdict, native = replay.reference.replace("_", "-"), replay.native.replace("_", " ")
     if reference.rows:
-        verdict += f"; {reference.rows:,} rows run, {reference.bad_rows:,} of them recorded bad"
+        verdict += f" (rows run: {reference.rows:,}; recorded bad: {reference.bad_rows:,})"
     facts: list[tuple[str, object]] = [("Reference, in float32", verdict)]
     if reference.first_bad_stage:
         facts.append(("First bad stage", Code(reference.first_bad_stage)))
     if reference.relative_error is not None:
-        facts.append(("Relative error", f"{reference.relative_error:.2g} on the finite values"))
+        facts.append(("Relative error", f"{reference.relative_error:.2g} over all finite values"))
     if kernel.runs:
         native += f"; it failed in {kernel.failures:,} of {kernel.runs:,} runs"
     elif replay.native_reason:
@@ -65,7 +65,7 @@ def recipe(report: Report) -> Iterator[Block]:
     traffic = f" The step was {phases}, at KV length {kv_lengths(record)}." if phases else ""
     uptime = record.environment.get("uptime_seconds")
     if isinstance(uptime, int | float):
-        traffic += f" The process had run for {_duration(uptime)} and {record.step:,} steps."
+        traffic += f" It was step {record.step:,}, {_duration(uptime)} after the start."
     if record.environment.get("engine") == "vllm":
         yield Prose(
             f"To try it on a server, start with the options that the record shows.{traffic}"
@@ -85,7 +85,8 @@ def _serve_command(record: Record) -> str:
             if type(size := parallel.get(key)) is int and size > 1:
                 words += [f"--{kind}-parallel-size", str(size)]
         words += ["--enable-expert-parallel"] * (parallel.get("expert_parallel") is True)
-    return f"NANPROBE=1 {shlex.join(words)}"
+    audit = "NANPROBE_AUDIT=1 " * (record.cause == "mismatch")
+    return f"NANPROBE=1 {audit}{shlex.join(words)}"
 
 
 def _duration(seconds: float) -> str:

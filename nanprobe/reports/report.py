@@ -70,7 +70,7 @@ def gather(
         return Report(ranks, analysis)
     if snapshot.operation == "sampler":
         snapshot = vocabulary.shuffle_vocabulary(snapshot)
-        ranks[0] = replace(ranks[0], record=with_note(ranks[0].record, vocabulary.NOTE))
+        ranks[0] = replace(ranks[0], record=with_note(ranks[0].record, vocabulary.SHUFFLED))
     words = {key: redactor.value(getattr(snapshot, key)) for key in ("scalars", "omitted")}
     return Report(ranks, analysis, replace(snapshot, **words))
 

@@ -15,7 +15,7 @@ from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics.formats import FLOATS, as_integers
 from nanprobe.reference.sampler_parameters import Parameters
 
-NOTE = "Its vocabulary is shuffled, so its token ids are not the model's."
+SHUFFLED = "Its vocabulary is shuffled, so its token ids are not the model's."
 _LOGITS = ("output", "input", "unfiltered")
 _WITHOUT_IDS = ("logprobs", "slots", "positions", "ranks")
 _NOT_IDS = ("biases",)

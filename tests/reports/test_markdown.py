@@ -8,7 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from nanprobe.incident.record import Link, Unwatched
+from nanprobe.incident.record import CAUSES, Link, Unwatched
+from nanprobe.reports.content import MEANINGS
 from nanprobe.reports.markdown import GITHUB_LIMIT, render_markdown
 from nanprobe.reports.report import Rank, Report
 from nanprobe.reports.text import printable
@@ -40,6 +41,16 @@ def test_it_has_all_that_a_maintainer_asks_for(tmp_path):
     }
     for name, line in expected.items():
         assert line in sections[name]
+
+
+def test_an_audits_finding_is_not_called_a_nan():
+    text = rendered(cause="mismatch")
+    assert text.startswith("# Wrong values from FA4 prefill attention")
+    assert "NANPROBE_AUDIT=1 vllm serve" in text
+
+
+def test_every_cause_is_explained():
+    assert MEANINGS.keys() == set(CAUSES)
 
 
 def test_a_record_alone_makes_a_report(tmp_path):

@@ -40,12 +40,11 @@ def batch_figure(record: Record) -> Figure:
     for place in range(0, len(requests), stride(48, pitch)):
         label = f"{place}, {requests[place].phase}" if pitch >= 90 else place
         canvas.text("muted middle", start + place * pitch, _BOTTOM + 14, label, max(pitch, 56))
-    marked = "In the snapshot" if record.cause == "manual" else "Hit"
     return Figure(
         "Each request's KV length, by its place in the batch. The solid part of a column is this "
         "step's tokens, and the pale part was cached.",
         canvas.markup(),
-        [("hit", marked), ("spared", "Others")],
+        [("hit", "Hit"), ("spared", "Not hit")] if record.batch.affected else [],
     )
 
 

@@ -112,8 +112,9 @@ class _Plot:
             left, y = self._edges[-2], self._y(row)
             height = max(self._row, 8)
             self.canvas.box("ring", left, y - height / 2 - 0.5, _RIGHT - left, height)
-            self.canvas.line("pointer", max(left, _LEFT + 90) - 14, y, left, y)
-            self.canvas.tag(max(left, _LEFT + 90) - 12, y, label)
+            if has_earlier_steps := left > _LEFT:
+                self.canvas.line("pointer", left - 14, y, left, y)
+            self.canvas.tag((left if has_earlier_steps else _RIGHT) - 12, y, label)
 
     def _share(self, peak: float) -> float:
         low = math.log(self._low)

@@ -44,7 +44,9 @@ def ranks_figure(ranks: Sequence[Rank]) -> Figure:
         canvas.text(style, _RIGHT + 12, y, label, WIDTH - _RIGHT - 12)
     roles = {rank.role for rank in ranks}
     legend = [(f"{role} round", label) for role, label in _ROLES.items() if role in roles]
-    return Figure(_caption(len(ranks), len(silent)), canvas.markup(), [] if is_capture else legend)
+    if is_capture:
+        return Figure("Where in the step each rank's snapshot was taken.", canvas.markup())
+    return Figure(_caption(len(ranks), len(silent)), canvas.markup(), legend)
 
 
 def _moment(record: Record) -> tuple[int, int]:
@@ -63,7 +65,7 @@ def _replica(record: Record) -> range:
 
 def _caption(recorded: int, silent: int) -> str:
     if recorded == 1 and not silent:
-        return "Only one rank ran this step."
+        return "The record knows of no other rank in this step."
     caption = "Ranks run the same sites in the same order, so no clocks are compared."
     if silent:
         caption += (

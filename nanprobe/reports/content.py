@@ -90,7 +90,7 @@ def _ranks(report: Report, limit: int) -> Iterator[Block]:
 
 
 def _environment(record: Record, limit: int) -> Iterator[Block]:
-    facts = []
+    facts: list[tuple[str, object]] = []
     for key, value in record.environment.items():
         if key not in _FOR_TRIAGE_ONLY:
             facts += list(value.items()) if isinstance(value, dict) else [(key, value)]

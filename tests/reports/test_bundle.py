@@ -7,6 +7,7 @@ import zipfile
 import pytest
 import torch
 
+from nanprobe.incident import archive
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.incident.store import find_incidents
@@ -76,6 +77,15 @@ def test_a_bundle_too_large_for_github_points_to_minimize(tmp_path):
     folder = write(tmp_path / "in", RECORD, Snapshot("module", {"input": Saved(noise, "input")}))
     result = run_cli("report", folder, "-o", tmp_path / "big.zip", "--tensors")
     assert "over GitHub's 25 MB. Run `nanprobe minimize" in result.stderr
+
+
+def test_a_large_snapshot_of_zeros_is_not_taken_for_a_bomb(tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "FREE_BYTES", 1 << 20)
+    zeros = Saved(torch.zeros(1 << 21), "input")
+    folder = write(tmp_path / "in", RECORD, Snapshot("module", {"input": zeros}))
+    bundle = report(folder, tmp_path / "out.zip", "--tensors")
+    assert cli_json("show", bundle)["id"] == RECORD.id
+    assert "expands to" in run_cli("show", zipped(tmp_path / "b.zip", members(bundle))).stderr
 
 
 @pytest.mark.parametrize(

@@ -71,4 +71,5 @@ def _places(order: NDArray[np.int32]) -> NDArray[np.float64]:
     """How far through its steps each site runs, from 0 to 1. Steps differ in their launches."""
     weights = 1 / np.maximum(order.max(1), 1)
     places: NDArray[np.float64] = np.einsum("s,sn->n", weights, order)
-    return places / np.maximum((order > 0).sum(0), 1)
+    places /= np.maximum((order > 0).sum(0), 1)
+    return places

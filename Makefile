@@ -12,6 +12,7 @@ demo: $(READY)
 	$(BIN)/python tools/demo.py
 
 test: lint
+	@command -v chromium chromium-browser google-chrome >/dev/null || .ci/install-chromium
 	$(BIN)/pytest
 
 quick: lint

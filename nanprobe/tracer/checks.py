@@ -38,7 +38,7 @@ def run_checks() -> Iterator[Check]:
             yield Check("settings", "ok", f"level {settings.level}")
         else:
             yield Check("settings", "warning", "tracing is off here; set NANPROBE=1 for the server")
-        problem = folder_problem(settings.dir)
+        problem = _folder_problem(settings.dir)
         yield Check(
             "folder", "failed" if problem else "ok", problem or f"{settings.dir} is writable"
         )
@@ -47,7 +47,7 @@ def run_checks() -> Iterator[Check]:
     yield from _self_tests(settings)
 
 
-def folder_problem(folder: Path) -> str | None:
+def _folder_problem(folder: Path) -> str | None:
     """Creates the folder if need be."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from nanprobe.device import layout
 from nanprobe.device.link import Link
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.settings import Settings
-from nanprobe.tracer.drafts import Identity
+from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.step import StepBatch
 from nanprobe.tracer.tracer import Tracer
 from tests.experts.layer import WIDTH, Names, Runner, rows, watch

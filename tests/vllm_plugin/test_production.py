@@ -153,7 +153,7 @@ def test_capture_under_graph_replay(production):
     incident = cli_json("show", captures[0]["path"])
     assert blame(incident) == ("attention.decode", 2, "manual")
     assert incident["batch"]["graph_mode"] == "full"
-    assert cli_json("replay", incident["path"])["reference"] == "finite"
+    assert "agrees with the reference" in cli_json("replay", incident["path"])["conclusion"]
 
 
 def test_at_sigterm_a_pending_incident_is_written_first(production):

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from nanprobe.settings import Settings
-from nanprobe.tracer.drafts import Identity
 from nanprobe.tracer.environment import describe_environment
+from nanprobe.tracer.identity import Identity
 
 
 def identify(worker: Any, settings: Settings) -> Identity:

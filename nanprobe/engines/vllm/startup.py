@@ -4,7 +4,6 @@ This runs right after `load_model`: weights are final, nothing is compiled yet, 
 now lies outside the sleep pool and is counted before vLLM sizes its KV cache.
 """
 
-import sys
 from typing import Any
 
 from nanprobe.device.link import Link
@@ -25,9 +24,8 @@ from nanprobe.engines.vllm.identity import identify
 from nanprobe.engines.vllm.older import draft_v1, runner_v1
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
-from nanprobe.errors import log
+from nanprobe.errors import NanprobeError, log
 from nanprobe.settings import Settings
-from nanprobe.tracer.checks import folder_problem
 from nanprobe.tracer.tracer import Tracer
 
 _START_SECONDS = 10.0
@@ -39,10 +37,11 @@ def start(worker: Any, settings: Settings) -> Tracer | None:
     try:
         plan = Plan(worker)
         return _start(worker, plan, settings)
-    except Exception:
+    except Exception as error:
         for site in plan.sites if plan else ():
             site.bind(-1, None)
-        log.exception("nanprobe: tracing is off, and nothing is watched: %s", sys.exception())
+        is_bug = not isinstance(error, NanprobeError)
+        log.error("nanprobe: tracing is off, and nothing is watched: %s", error, exc_info=is_bug)
         return None
     finally:
         if plan:  # also after a failure: the hooks stay in the graph, though they probe nothing
@@ -61,6 +60,15 @@ def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
     identity = identify(worker, settings)
     rows = batch.row_capacities(plan.runner)
     tracer = Tracer(settings, Link(worker.device), plan.sites, rows, identity, plan.gaps)
+    try:
+        _follow(worker, plan, tracer, settings, identity.rank)
+    except Exception:
+        tracer.close(0, leaves_heartbeat=False)
+        raise
+    return tracer
+
+
+def _follow(worker: Any, plan: Plan, tracer: Tracer, settings: Settings, rank: int) -> None:
     plan.skip = tracer.coverage.add_gap
     batch.follow_steps(plan, tracer)
     lifecycle.follow(worker, tracer)
@@ -76,20 +84,17 @@ def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
         for scan_null_block in plan.null_scans:
             scan_null_block()
         tracer.flush(_START_SECONDS)  # before vLLM resizes the cache under those scans
-        if problem := folder_problem(settings.dir):  # better learnt now than after the fault
-            log.error("nanprobe: %s.", problem)
         log.info(
             "nanprobe: tracing is on at level %s on rank %d: %d sites, %d unwatched. "
             "Incidents go to %s",
             settings.level,
-            identity.rank,
+            rank,
             len(plan.sites),
             len(tracer.coverage.unwatched()),
             settings.dir,
         )
 
     observe(worker, "compile_or_warm_up_model", after=on_warm)
-    return tracer
 
 
 def _watch_layers(plan: Plan, level: str) -> None:

@@ -1,15 +1,17 @@
 """Hooks that torch.compile traces into the model's graph.
 
-They are plain objects held by the modules, and their code has no try block, no log and no look at
-a tensor's values, since any of those would break the graph. A cached graph finds the ledger again
-by its path from the model, so that path must be the same at every start.
+They are plain objects held by the modules, and what is traced has no try block, no log and no look
+at a tensor's values, since any of those would break the graph. A cached graph finds the ledger
+again by its path from the model, so that path must be the same at every start.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from nanprobe.errors import log_failure
 from nanprobe.tracer.site import Site
 
 
@@ -39,11 +41,14 @@ class GemmWatcher:
 
     def __call__(self, layer: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         output = self.apply(layer, x, *args, **kwargs)
+        _guarded(self._watch, output, x)
+        return output
+
+    def _watch(self, output: Any, x: Any) -> None:
         if self.holds_input and isinstance(x, Tensor):
             self.held.put(x)
         if self.site is not None and isinstance(output, Tensor):
             self.site.probe({"output": _by_token(output), "input": self.held.take()})
-        return output
 
 
 class ForwardWatcher:
@@ -61,11 +66,14 @@ class ForwardWatcher:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.forward(*args, **kwargs)
+        _guarded(self._watch, result, args[0] if args else None)
+        return result
+
+    def _watch(self, result: Any, given: Any) -> None:
         if self.residual_to is not None and isinstance(result, tuple):
             self.residual_to.put(result[1])
         if self.site is not None:
             output = result[0] if isinstance(result, tuple) else result
-            given = args[0] if args else None
             # An add-and-norm may overwrite its inputs, and vLLM refuses a graph that reads them
             # afterwards. Their sum, which it returns, stands in for them.
             if isinstance(result, tuple) and len(result) > 1 and _is_activation(result[1]):
@@ -74,7 +82,17 @@ class ForwardWatcher:
                 self.site.probe(
                     {"output": output, "input": given if _is_activation(given) else None}
                 )
-        return result
+
+
+def _guarded(watch: Callable[[Any, Any], None], result: Any, given: Any) -> None:
+    """Once compiled, only the op is left, and that has a guard of its own."""
+    if torch.compiler.is_dynamo_compiling():
+        watch(result, given)
+        return
+    try:
+        watch(result, given)
+    except Exception:
+        log_failure("a hook on a dense layer")
 
 
 def _by_token(tensor: Tensor) -> Tensor:

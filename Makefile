@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
+TWO_PROCESSES := --numprocesses 2 --dist loadgroup
 
 # Importing vLLM takes more than twice as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,10 +14,10 @@ demo: $(READY)
 
 test: lint
 	@command -v chromium chromium-browser google-chrome >/dev/null || .ci/install-chromium
-	$(BIN)/pytest
+	$(BIN)/pytest $(TWO_PROCESSES)
 
 quick: lint
-	$(BIN)/pytest -m "not engine and not slow"
+	$(BIN)/pytest $(TWO_PROCESSES) -m "not engine and not slow"
 
 test-compat: $(READY)
 	$(BIN)/python tools/compat.py

@@ -4,6 +4,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+# Session fixtures that hold engines. The tests of each run in one process, as do those of a file.
+SHARED_ENGINES = ("engines", "eager_fp16")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # a core for each process, and for the engines it starts
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
@@ -20,6 +26,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    shared = (name for name in SHARED_ENGINES if name in item.fixturenames)
+    item.add_marker(pytest.mark.xdist_group(next(shared, item.path.stem)))
 
 
 def pytest_runtest_setup(item):

@@ -39,10 +39,15 @@ class Examiner:
         self._sites, self._history, self._coverage = sites, history, coverage
         self._exposure, self._arming = exposure, arming
         self._writer, self._borrowing = writer, borrowing
+        self._taken = 0
         self._healthy: list[tuple[Step, NDArray[np.int64]]] = []
 
     def consume(self, step: Step, page: NDArray[np.int64]) -> None:
         words = site_words(page, len(self._sites))
+        if (taken := page.item(layout.TAKEN)) != self._taken:
+            self._taken = taken
+            if not page[layout.SNAPSHOT]:  # in a step that failed to begin or end, and went unread
+                self._arming.drained(taken)
         try:
             self._examine(step, page, words)
         except Exception:

@@ -16,6 +16,7 @@ from nanprobe.incident.record import Record, SnapshotStatus
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.incident.snapshot_file import snapshot_size, write_snapshot
 from nanprobe.incident.summary import summarize
+from nanprobe.tracer.folder import reservation
 from nanprobe.tracer.log_budget import LogBudget
 from nanprobe.tracer.quota import EVICTED, Quota, Room
 from nanprobe.tracer.threads import DiskWatch
@@ -108,7 +109,8 @@ class Shelf:
         folder = self.directory / record.id
         if record.snapshot.state != "none" and not _is_there(folder / files.SNAPSHOT):
             record = self.records[record.id] = replace(record, snapshot=EVICTED)
-        files.write_record(folder, record)
+        with reservation(folder, 0):  # or a sweep would take the new file for a leftover
+            files.write_record(folder, record)
 
     def _try(self, name: str) -> str | None:
         """Returns what went wrong with the disk."""

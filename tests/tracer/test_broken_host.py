@@ -140,6 +140,15 @@ def test_on_a_device_that_hangs_they_are_written_before_it_is_asked(late):
     assert sorted(each.name for each in Path(incident["path"]).iterdir()) == FILES[::2]
 
 
+def test_a_step_that_goes_unread_does_not_keep_the_arena(late):
+    late.step(["a"])
+    late.forward({0: 0})  # as when the wrapper that begins a step has raised
+    late.step(["b"])
+    assert late.incidents() == []
+    late.step(["c"], {1: "c"})
+    assert is_whole(late.incidents()[0])
+
+
 def test_an_arena_that_cannot_be_allocated_is_named(tmp_path, monkeypatch):
     served, empty = Served(tmp_path), torch.empty
 

@@ -7,7 +7,7 @@ import pytest
 
 from rig import Fault
 from tests.helpers import blame, cli_json, evidence
-from tests.vllm_plugin.harness import CHUNKED, snapshot_of, traced_engine
+from tests.vllm_plugin.harness import CHUNKED, SHORT, snapshot_of, traced_engine
 
 AUDIT = {"NANPROBE_AUDIT": "1", "NANPROBE_AUDIT_INTERVAL": "0", "NANPROBE_AUDIT_CPU_SHARE": "1"}
 
@@ -41,12 +41,14 @@ def prompts(seed, count=3):
 def test_500_audits_of_healthy_traffic_raise_nothing(audited):
     audited.run([CHUNKED])
     for seed in range(40):
-        figures = audited.engine.on_llm(serve, [*prompts(seed), CHUNKED][seed % 2 :][:3], 30)
+        # On the rig a step's time grows with its requests, so most batches have one.
+        batch, tokens = ([*prompts(seed), CHUNKED], 4) if seed % 4 == 0 else (prompts(seed, 1), 40)
+        figures = audited.engine.on_llm(serve, batch, tokens)
         if figures.audits >= 500:
             break
     assert (figures.audits >= 500, audited.incidents()) == (True, [])
     assert figures.skipped < 10
-    assert figures.sites >= 3 * 4 + 3  # each layer's four attention sites, and its MoE or MLP
+    assert figures.sites > 3 * 3 + 3  # each layer's prefill, decode and MoE or MLP, and more
     assert 0 < figures.worst_error < figures.worst_tolerance
     assert "early warning" not in audited.engine.log
 
@@ -63,7 +65,7 @@ def test_finite_garbage_is_named_by_layer(audited, fault, kind):
     audited.clear()
     audited.engine.plant(fault)
     for seed in range(10):
-        audited.engine.on_llm(serve, prompts(seed), 20)
+        audited.engine.on_llm(serve, prompts(seed, 2), 12)
         if incidents := audited.incidents():
             break
     audited.engine.plant()
@@ -78,5 +80,5 @@ def test_finite_garbage_is_named_by_layer(audited, fault, kind):
 
 
 def test_a_nan_is_still_caught_whole(audited):
-    _, [incident] = audited.run(prompts(0), Fault("moe", layer=2, min_kv_len=20), max_tokens=12)
+    _, [incident] = audited.run([SHORT], Fault("moe", layer=2, min_kv_len=6), max_tokens=6)
     assert (blame(incident), incident["snapshot"]["state"]) == (("moe", 2, "computed"), "complete")

@@ -108,5 +108,9 @@ def _watch_layers(plan: Plan, level: str) -> None:
             attention.watch(plan)
         with plan.seam("MoE"):
             moe.watch(plan, gathers_deferred=level == "deep")
+        # Up to vLLM 0.27 that pass shards the residual, and a probe would sit inside its pattern.
+        if getattr(plan.config.compilation_config.pass_config, "enable_sp", False):
+            plan.skip("the dense layers", "sequence parallelism spreads their rows over ranks")
+            return
         with plan.seam("dense layers"):
             (deep.watch if level == "deep" else mlp.watch)(plan)

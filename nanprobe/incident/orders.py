@@ -40,7 +40,7 @@ def read_orders(directory: Path) -> Orders:
         paths = sorted((directory / _ORDERS).iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return Orders()
-    captures = {}
+    captures: dict[str, CaptureOrder] = {}
     for path in [each for each in paths if each.suffix == _CAPTURE]:
         with contextlib.suppress(IncidentError), open_on_disk(path) as stream:
             order = decode(CaptureOrder, parse_json(stream.read_all(_MAX_BYTES), ""), "")

@@ -18,6 +18,6 @@ class Identity:
     started: float = field(default_factory=time.time)
 
     def as_worker(self, settings: Settings, state: str, **figures: Any) -> Worker:
-        names = {name: self.environment.get(name) for name in ("host_id", "gpu_id")}
+        names: dict[str, Any] = {name: self.environment.get(name) for name in ("host_id", "gpu_id")}
         names |= {"server_id": settings.server_id, "level": settings.level}
         return Worker(self.id, self.rank, state, int(self.started), 0, **names, **figures)

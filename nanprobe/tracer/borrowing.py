@@ -49,8 +49,8 @@ class Borrowing:
             self.tickets.refresh()
 
     def submit(self, call: Borrowed, past: Past) -> None:
-        self.tickets.spend(call.ticket)
-        if call.ticket.token is not None:
+        self.tickets.spend(call)
+        if call.token is not None:
             self._writer.do(lambda: self._capture(call, past))
         elif auditor := self.auditor:
             auditor.rotation.took(call.site.index)
@@ -61,10 +61,10 @@ class Borrowing:
         try:
             if not (evidence := self._read(call, _CAPTURED_ROWS)):
                 answer = None  # a hit took the arena
-            elif name := self._recorder.record_capture(call, evidence, past):
-                answer = Answer("done", name)
+            elif folder := self._recorder.record_capture(call, evidence, past):
+                answer = Answer("done", folder.name)
         finally:
-            self.tickets.renew(call.ticket, answer)
+            self.tickets.renew(call, answer)
 
     def _audit(self, auditor: Auditor, call: Borrowed, past: Past) -> None:
         started, evidence = time.thread_time(), None
@@ -79,7 +79,7 @@ class Borrowing:
         except Exception:
             log_failure("reading an audit's copy")
         finally:
-            self.tickets.renew(call.ticket, None)
+            self.tickets.renew(call, None)
             auditor.submit(evidence, time.thread_time() - started, report)
 
     def _read(self, call: Borrowed, rows: int) -> Evidence | None:

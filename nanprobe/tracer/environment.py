@@ -1,6 +1,7 @@
 """Describes the software and hardware, and names no host or person."""
 
 import contextlib
+import functools
 import hashlib
 import platform
 import re
@@ -22,8 +23,6 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    # A boot id is random and is shared by a host's containers. A hashed name could be guessed.
-    host = _read("/proc/sys/kernel/random/boot_id") or str(uuid.getnode())
     driver = re.search(r"\d+\.\d+(\.\d+)?", _read("/proc/driver/nvidia/version"))
     properties = getattr(torch.get_device_module(device), "get_device_properties", None)
     gpu = properties(device) if properties else None
@@ -33,9 +32,15 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "hip": torch.version.hip,
         "driver": driver[0] if driver else None,
         "device": getattr(gpu, "name", device.type),
-        "host_id": _salted(host),
+        "host_id": host_id(),
         "gpu_id": _salted(str(gpu.uuid)) if gpu is not None and hasattr(gpu, "uuid") else None,
     }
+
+
+@functools.cache
+def host_id() -> str:
+    """A boot id is random and is shared by a host's containers. A hashed name could be guessed."""
+    return _salted(_read("/proc/sys/kernel/random/boot_id") or str(uuid.getnode()))
 
 
 def _read(path: str) -> str:

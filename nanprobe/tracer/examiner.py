@@ -16,7 +16,7 @@ from nanprobe.tracer.exposure import ExposureCounter
 from nanprobe.tracer.history import History, Past
 from nanprobe.tracer.hits import HitFinder
 from nanprobe.tracer.site import Site
-from nanprobe.tracer.step import Borrowed, Step
+from nanprobe.tracer.step import Borrowed, Hit, Step, Ticket
 from nanprobe.tracer.writer import Writer
 
 # Healthy steps are digested in bulk, which costs a step far less.
@@ -44,22 +44,29 @@ class Examiner:
 
     def consume(self, step: Step, page: NDArray[np.int64]) -> None:
         words = site_words(page, len(self._sites))
-        if (taken := page.item(layout.TAKEN)) != self._taken:
-            self._taken = taken
-            if not page[layout.SNAPSHOT]:  # in a step that failed to begin or end, and went unread
-                self._arming.drained(taken)
+        hits: list[Hit] = []
         try:
-            self._examine(step, page, words)
-        except Exception:
-            self._arming.drained(int(page[layout.SNAPSHOT]))  # or it would stay taken for ever
-            raise
+            hits = self._examine(step, page, words)
         finally:
-            if step.ticket and (redeemed := int(page[layout.REDEEMED])):
-                order, site = int(words[redeemed - 1, layout.SITE_ORDER]), self._sites[redeemed - 1]
-                call = Borrowed(step, step.ticket, site, order, int(page[layout.ARMED]))
-                self._borrowing.submit(call, self._past())
-            elif step.ticket and step.ticket.token:
-                self._borrowing.tickets.passed_over(step.ticket)
+            if (taken := page.item(layout.TAKEN)) != self._taken:
+                self._taken = taken
+                # In a step that went unread, say. Nobody else would ever give the arena back.
+                if all(hit.ledger.generation != taken for hit in hits):
+                    self._arming.drained(taken)
+            if step.ticket:
+                self._follow_ticket(step, step.ticket, page, words)
+
+    def _follow_ticket(
+        self, step: Step, ticket: Ticket, page: NDArray[np.int64], words: NDArray[np.int64]
+    ) -> None:
+        if (index := page.item(layout.REDEEMED) - 1) < 0:
+            self._borrowing.tickets.passed_over(ticket)
+            return
+        order, generation = words.item(index, layout.SITE_ORDER), page.item(layout.ARMED)
+        call = Borrowed(
+            step, ticket.number, ticket.tokens[index], self._sites[index], order, generation
+        )
+        self._borrowing.submit(call, self._past())
 
     def digest_if_due(self) -> None:
         if self._healthy and not 0 <= time.time() - self._healthy[0][0].time < _DIGEST_SECONDS:
@@ -72,7 +79,7 @@ class Examiner:
             self._exposure.add([step.batch for step in steps])
             self.warnings.examine(steps, np.stack([w[:, layout.SITE_PEAK] for _, w in healthy]))
 
-    def _examine(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> None:
+    def _examine(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> list[Hit]:
         is_serving = step.batch.purpose == "serving"
         hazard = self.finder.find_hazard(step, words)
         if is_serving or hazard:  # an idle rank's dummy steps would crowd out all the others
@@ -80,16 +87,17 @@ class Examiner:
         if hazard:
             self._writer.submit_hazard(hazard, self._past())
         if not is_serving:
-            return
+            return []
         orders = words[:, layout.SITE_ORDER]
         self._coverage.check(orders, step.number)
-        for hit in self.finder.find(step, page, words):
+        for hit in (hits := self.finder.find(step, page, words)):
             self._writer.submit(hit, self._past)
         self._borrowing.after_step(orders)
         if not page[layout.LAST_HIT]:
             self._healthy.append((step, words))
             if len(self._healthy) >= _DIGEST_STEPS:
                 self.digest()
+        return hits
 
     def _past(self) -> Past:
         self.digest()

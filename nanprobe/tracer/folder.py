@@ -14,6 +14,7 @@ from pathlib import Path
 
 from nanprobe.incident import files
 from nanprobe.incident.workers import WORKERS
+from nanprobe.tracer.environment import host_id
 
 RECORD_ROOM = 64 << 10  # a record counts as this much more, since its repeats make it grow
 _INCIDENT = re.compile(r"\d{8}T\d{6}Z-step\d+-rank\d+-[0-9a-f]{6}")
@@ -74,7 +75,7 @@ def locked(directory: Path) -> Iterator[None]:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (directory / WORKERS / "lock").open("ab") as file:
         deadline = time.monotonic() + _LOCK_SECONDS
-        while not _try_lock(file.fileno()) and time.monotonic() < deadline:
+        while _try_lock(file.fileno()) is False and time.monotonic() < deadline:
             time.sleep(0.01)
         yield
 
@@ -85,8 +86,9 @@ def reservation(incident: Path, size: int) -> Iterator[None]:
     incident.mkdir(mode=0o700, exist_ok=True)
     marker = incident / f".reserved-{size}.part"
     try:
-        with marker.open("ab") as file:
+        with marker.open("wb", buffering=0) as file:
             _try_lock(file.fileno())
+            file.write(host_id().encode())
             yield
     finally:
         with contextlib.suppress(OSError):
@@ -99,7 +101,7 @@ def sweep(directory: Path) -> None:
     if any(each.parts or not each.sizes for each in stored_incidents(directory)):
         with locked(directory):
             for stored in stored_incidents(directory):
-                if not any(_is_held(stored.path / name) for name in stored.reservations):
+                if _is_abandoned(stored):
                     for name in stored.parts:
                         (stored.path / name).unlink(missing_ok=True)
                     _remove_if_empty(stored.path)
@@ -114,21 +116,29 @@ def _is_own(name: str) -> bool:
     return name in _WHOLE or name in _PARTS or _RESERVATION.fullmatch(name) is not None
 
 
-def _is_held(marker: Path) -> bool:
+def _is_abandoned(stored: Stored) -> bool:
+    """A free lock proves it only where there are locks, and they may not reach another host."""
     try:
-        with marker.open("r+b") as file:
-            return not _try_lock(file.fileno())
-    except FileNotFoundError:
+        is_proven = True
+        for name in stored.reservations:
+            with (stored.path / name).open("r+b") as file:
+                if (is_free := _try_lock(file.fileno())) is False:
+                    return False
+                is_proven &= bool(is_free) and file.read(64) in (b"", host_id().encode())
+        ages = (time.time() - (stored.path / name).stat().st_mtime for name in stored.parts)
+        return is_proven or all(age > _STALE_SECONDS for age in ages)
+    except FileNotFoundError:  # its writer has just finished
         return False
 
 
-def _try_lock(descriptor: int) -> bool:
+def _try_lock(descriptor: int) -> bool | None:
+    """None on a file system that has no locks, as some network ones."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
-    except OSError:  # some network file systems have no locks
-        pass
+    except OSError:
+        return None
     return True
 
 

@@ -1,9 +1,9 @@
 """Tells new incidents from repeats. Runs on the writer's thread."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from nanprobe.errors import log_failure
 from nanprobe.incident.record import Record, Repeat, Repeats
@@ -31,8 +31,6 @@ class Recorder:
         self._shelf, self._sites, self._drafts = shelf, sites, drafts
         self._lineage = Lineage()
         self._alike: dict[Likeness, list[str]] = {}
-        # Incidents whose operands were examined, whether or not the disk had room for them.
-        self._has_operands: set[str] = set()
 
     def record(self, hit: Hit, past: Past, collect: Callable[[], Evidence] | None) -> bool:
         """Returns False if the hit only repeats an earlier incident."""
@@ -51,7 +49,7 @@ class Recorder:
             snapshot = evidence.snapshot if evidence else None
             self._publish(record, timeline or self._timeline(past), snapshot)
             alike.append(record.id)
-        origin = self._shelf.records[first or record.id]
+        origin = self._shelf.record(first or record.id)
         if origin.cause != "cache":  # a reader only passes the poison on
             self._lineage.wrote(origin.id, hit)
         return not first
@@ -64,12 +62,11 @@ class Recorder:
             alike.append(record.id)
         self._lineage.wrote_null_block(alike[0])
 
-    def record_capture(self, call: Borrowed, evidence: Evidence, past: Past) -> str | None:
-        """Returns the incident's id, if it is on disk."""
+    def record_capture(self, call: Borrowed, evidence: Evidence, past: Past) -> Path | None:
+        """Returns the incident's folder, if it is on disk."""
         line = "This call was saved by nanprobe capture. Its scan found no NaN or Inf."
         record = self._drafts.for_borrowed(call, evidence, "manual", line)
-        self._publish(record, self._timeline(past), evidence.snapshot)
-        return record.id if self._shelf.directory / record.id in self._shelf.folders[-1:] else None
+        return self._publish(record, self._timeline(past), evidence.snapshot)
 
     def record_mismatch(self, call: Borrowed, evidence: Evidence, past: Past, why: str) -> None:
         record = self._drafts.for_borrowed(call, evidence, "mismatch", why)
@@ -83,18 +80,18 @@ class Recorder:
     def count_unseen(self, likeness: Likeness, count: int) -> None:
         """Repeats that found the writer too far behind, and of which only the number is known."""
         if alike := self._incidents_like(likeness):
-            self._add_repeats(self._shelf.records[alike[-1]], count, count, [])
+            self._add_repeats(self._shelf.record(alike[-1]), count, count, [])
+        else:
+            self.repeats += count
 
     def _incidents_like(self, likeness: Likeness) -> list[str]:
         alike = self._alike.setdefault(likeness, [])
-        for name in [name for name in alike if not self._shelf.holds(name)]:
-            alike.remove(name)
-            self._has_operands.discard(name)
+        alike[:] = filter(self._shelf.holds, alike)
         return alike
 
     def _covers(self, name: str, new: Record) -> bool:
-        old = self._shelf.records[name]
-        adds_snapshot = name not in self._has_operands and new.snapshot.state != "none"
+        old = self._shelf.record(name)
+        adds_snapshot = self._shelf.lacks_snapshot(name) and new.snapshot.state != "none"
         return (old.origin.site, old.cause) == (new.origin.site, new.cause) and not adds_snapshot
 
     def _timeline(self, past: Past) -> bytes | None:
@@ -104,16 +101,16 @@ class Recorder:
             log_failure("building a timeline")
             return None
 
-    def _publish(self, record: Record, timeline: bytes | None, snapshot: Snapshot | None) -> None:
+    def _publish(
+        self, record: Record, timeline: bytes | None, snapshot: Snapshot | None
+    ) -> Path | None:
         self.causes[record.cause] += 1
-        if snapshot and record.cause != "manual":
-            self._has_operands.add(record.id)
-        self._shelf.publish(record, timeline, snapshot)
+        return self._shelf.publish(record, timeline, snapshot)
 
     def _count(self, name: str, step: Step, affected: list[int], *, is_examined: bool) -> None:
         requests = step.batch.requests(affected[:_REQUESTS_PER_REPEAT], set(affected))
         repeat = Repeat(step.number, timestamp(step.time), requests, len(step.batch.request_ids))
-        self._add_repeats(self._shelf.records[name], 1, not is_examined, [repeat])
+        self._add_repeats(self._shelf.record(name), 1, not is_examined, [repeat])
 
     def _add_repeats(self, record: Record, count: int, unexamined: int, new: list[Repeat]) -> None:
         old = record.repeats
@@ -122,5 +119,4 @@ class Recorder:
         self._shelf.update(replace(record, repeats=repeats))
         self.repeats += count
         if not old.count or len(str(repeats.count)) > len(str(old.count)):  # at each power of ten
-            line = f"repeat {repeats.count} of the incident in {self._shelf.directory / record.id}."
-            self._shelf.budget.log(logging.WARNING, line)
+            self._shelf.log_repeat(record.id)

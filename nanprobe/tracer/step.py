@@ -93,8 +93,7 @@ class Ticket:
     """Asks the first of some sites that runs for a copy of its operands."""
 
     number: int
-    sites: frozenset[int]
-    token: str | None  # of the order for a capture; None for the audit
+    tokens: dict[int, str | None]  # for each site, that of a capture's order; None for the audit
 
 
 @dataclass(slots=True)
@@ -131,7 +130,8 @@ class Borrowed:
     """A healthy call that spent a ticket, and lies in the arena until a hit needs that."""
 
     step: Step
-    ticket: Ticket
+    ticket: int
+    token: str | None
     site: Site
     order: int
     generation: int  # that a hit would take

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from nanprobe import reference
 from nanprobe.incident.workers import Answer
 from nanprobe.tracer.site import Site
-from nanprobe.tracer.step import Ticket
+from nanprobe.tracer.step import Borrowed, Ticket
 
 _EXAMPLES = 4
 
@@ -46,39 +46,37 @@ class Tickets:
             self.refresh()
 
     def refresh(self) -> None:
+        """The ticket is for all who wait, so that one whose site never runs holds up no other."""
         with self._lock:
-            if self._is_spent:
-                self.current = None
-            elif self._waiting:
-                token, sites = next(iter(self._waiting.items()))
-                self.current = Ticket(self._number, sites, token)
-            else:
-                sites = self._for_audit()
-                self.current = Ticket(self._number, sites, None) if sites else None
+            tokens: dict[int, str | None] = dict.fromkeys(self._for_audit())
+            for token, sites in reversed(self._waiting.items()):
+                tokens |= dict.fromkeys(sites, token)
+            self.current = Ticket(self._number, tokens) if tokens and not self._is_spent else None
 
-    def spend(self, ticket: Ticket) -> None:
+    def spend(self, call: Borrowed) -> None:
         with self._lock:
             self._is_spent, self.current = True, None
-            self._answer(ticket, Answer("writing"))
+            self._answer(call.token, Answer("writing"))
 
     def passed_over(self, ticket: Ticket) -> None:
         """A step ran with this ticket, and no site spent it."""
-        with self._lock:
-            if self.answers.get(ticket.token or "") == Answer("waiting"):
-                self._answer(ticket, Answer("passed_over"))
+        for token, answer in self.answers.items():
+            if answer.state == "waiting" and token in ticket.tokens.values():
+                self._answer(token, Answer("passed_over"))
 
-    def renew(self, ticket: Ticket, answer: Answer | None) -> None:
+    def renew(self, call: Borrowed, answer: Answer | None) -> None:
         """The arena is no longer borrowed. A capture that has no answer is asked for again."""
         with self._lock:
-            self._number, self._is_spent = ticket.number + 1, False
-            self._answer(ticket, answer or Answer("passed_over"))
-            if answer and ticket.token:
-                self._waiting.pop(ticket.token, None)
+            self._number, self._is_spent = call.ticket + 1, False
+            self._answer(call.token, answer or Answer("passed_over"))
+            if answer and call.token:
+                self._waiting.pop(call.token, None)
             self.refresh()
 
-    def _answer(self, ticket: Ticket, answer: Answer) -> None:
-        if ticket.token is not None and ticket.token in self.answers:
-            self.answers = self.answers | {ticket.token: answer}
+    def _answer(self, token: str | None, answer: Answer) -> None:
+        with self._lock:
+            if token is not None and token in self.answers:
+                self.answers = self.answers | {token: answer}
 
     def _accept(self, token: str, pattern: str) -> Answer:
         found = [site for site in self._sites if _matches(site, pattern)]

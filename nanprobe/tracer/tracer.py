@@ -112,10 +112,8 @@ class Tracer:
             self._ticket, flags = ticket, [0] * len(self.sites)
             for site in self._muted:
                 flags[site] = layout.MUTED
-            if ticket:
-                wanted = layout.WANTED | layout.ONE_REQUEST_WANTED * (ticket.token is None)
-                for site in ticket.sites:
-                    flags[site] |= wanted
+            for site, token in ticket.tokens.items() if ticket else ():
+                flags[site] |= layout.WANTED | layout.ONE_REQUEST_WANTED * (token is None)
             self._buffers.set_flags(flags, page.tensor, page.words)
 
     def note(self, event: str, detail: str = "") -> None:

@@ -81,6 +81,7 @@ class Writer:
         return done.wait(max(timeout, 0))
 
     def close(self) -> None:
+        self.do(self._shelf.close)
         self._work.put(None)
         self._thread.join(timeout=1)
 

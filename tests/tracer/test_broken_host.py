@@ -13,8 +13,8 @@ import torch
 
 import nanprobe
 from nanprobe.tracer import threads
-from tests.helpers import blame, cli_json, wait_until
-from tests.tracer.models import Served
+from tests.helpers import blame, cli_json, run_cli, wait_until
+from tests.tracer.models import Served, traffic
 
 FILES = ["incident.json", "snapshot.safetensors", "timeline.h5"]
 
@@ -56,6 +56,8 @@ def test_an_incident_waits_for_a_disk_that_fails(served, caplog, code):
     assert (blame(first), first["repeats"]["count"]) == (("linear", 1, "computed"), 2)
     assert is_whole(first)
     assert "the disk could not take it" in second["snapshot"]["notes"][0]
+    served.fail(layer=2)  # now that the disk is back, that fault gets its snapshot
+    assert is_whole(served.incidents()[2])
     assert len(lines(caplog, "Serving goes on")) == 1
     assert not any(each.exc_info for each in caplog.records)
 
@@ -69,6 +71,22 @@ def test_a_snapshot_is_not_begun_on_a_disk_that_is_nearly_full(served, monkeypat
         assert (early["cause"], early["snapshot"]["state"]) == ("computed", "pending")
         assert served.worker(lambda worker: worker["unwritten"])["unwritten"] == 1
     assert is_whole(served.incidents()[0])
+
+
+def test_a_snapshot_that_never_fits_holds_up_nothing_else(tmp_path, monkeypatch):
+    with Served(tmp_path) as served:
+        served.fail(layer=0)
+        served.incidents()
+        nearly_full = shutil.disk_usage("/")._replace(free=1000)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
+        served.worker()
+        with traffic(served.step):
+            assert "could not write" in run_cli("capture", tmp_path).stderr
+        for layer in (1, 0, 0):
+            served.fail(layer)
+        first, _, second = served.incidents()
+        assert (first["repeats"]["count"], second["snapshot"]["state"]) == (2, "pending")
+    assert "the disk could not take it" in cli_json("show", second["path"])["snapshot"]["notes"][0]
 
 
 def test_a_folder_that_is_removed_comes_back(served):

@@ -119,6 +119,13 @@ def test_capture_says_why_it_got_nothing(served, tmp_path, monkeypatch):
     assert "did not answer" in refusal("capture", tmp_path)
 
 
+def test_a_capture_that_waits_holds_up_no_other(served):
+    with capture_order(served.folder, "unused", [served.worker()["id"]], 60), traffic(served.step):
+        wait_until(lambda: read_workers(served.folder)[0][0].answers)
+        [capture] = cli_json("capture", served.folder, "--site", "layers.1")["captures"]
+    assert blame(cli_json("show", capture["path"])) == ("linear", 1, "manual")
+
+
 def answer(late):
     return next((a.state for w in read_workers(late.folder)[0] for a in w.answers.values()), None)
 

@@ -1,6 +1,9 @@
 """The folder stays within its quota, whoever shares it, and only lesser incidents make room."""
 
+import errno
+import fcntl
 import os
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -10,6 +13,7 @@ import pytest
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.incident.timeline import read_timeline
 from nanprobe.tracer import folder as folders
+from nanprobe.tracer import shelf
 from tests.helpers import cli_json, run_cli, run_python, wait_until
 from tests.tracer.storm import Bare, bytes_in
 
@@ -126,6 +130,38 @@ def test_a_sweep_leaves_what_a_live_worker_is_writing(tmp_path):
         assert folders.stored_incidents(tmp_path)[0].size > MIB
     folders.sweep(tmp_path)
     assert not incident.exists()
+
+
+@pytest.mark.parametrize("lack", ["no locks", "another host's lock"])
+def test_where_a_lock_proves_nothing_a_sweep_goes_by_age(tmp_path, monkeypatch, lack):
+    def flock(*_):
+        if lack == "no locks":
+            raise OSError(errno.ENOSYS, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    incident = tmp_path / "20260101T000000Z-step1-rank0-abcdef"
+    with folders.reservation(incident, MIB):
+        (part := incident / ".snapshot.safetensors.part").touch()
+        if lack != "no locks":
+            monkeypatch.setattr(folders, "host_id", lambda: "elsewhere")
+        folders.sweep(tmp_path)
+        assert part.exists()
+        for path in incident.iterdir():
+            os.utime(path, (0, 0))
+        folders.sweep(tmp_path)
+        assert not part.exists()
+
+
+def test_a_fault_that_was_only_counted_is_written_once_there_is_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(shelf, "_DROPPED_SECONDS", 0)
+    with Bare(tmp_path, sites=20, disk_quota=MIB) as worker:
+        for site in range(20):
+            worker.fail(site)
+        assert 19 not in [each["origin"]["layer"] for each in cli_json("list", tmp_path)]
+        for incident in worker.tracer.incidents:
+            shutil.rmtree(incident)
+        worker.fail(19)
+    assert with_snapshots(tmp_path) == [19]
 
 
 # Each child is killed at the next of the calls to the system that the writer makes.

@@ -19,14 +19,15 @@ class OwnWorkers:
         self._folder, self._server_id = directory / WORKERS, server_id
         self._by_rank: dict[int, Worker] = {}
         self._others: set[Path] = set()  # the files of other servers, and of earlier runs
-        self._reading = threading.Lock()
+        self._reader: threading.Thread | None = None
         self._waited: weakref.WeakSet[object] = weakref.WeakSet()
 
     def latest(self) -> list[Worker]:
         """Behind a hung disk this gives the last that were read, whose heartbeats then age."""
-        if self._reading.acquire(blocking=False):
+        if not (self._reader and self._reader.is_alive()):
             reader = threading.Thread(target=self._read, name="nanprobe-workers", daemon=True)
             reader.start()
+            self._reader = reader
             reader.join(_READ_SECONDS)
         return list(self._by_rank.values())
 
@@ -50,15 +51,12 @@ class OwnWorkers:
         )
 
     def _read(self) -> None:
-        try:
-            with contextlib.suppress(OSError):
-                paths = {path for path in self._folder.iterdir() if path.suffix == ".json"}
-                self._others &= paths
-                for path in paths - self._others:
-                    with contextlib.suppress(IncidentError):
-                        self._note(path, read_worker(path))
-        finally:
-            self._reading.release()
+        with contextlib.suppress(OSError):
+            paths = {path for path in self._folder.iterdir() if path.suffix == ".json"}
+            self._others &= paths
+            for path in paths - self._others:
+                with contextlib.suppress(IncidentError):
+                    self._note(path, read_worker(path))
 
     def _note(self, path: Path, worker: Worker) -> None:
         known = self._by_rank.get(worker.rank, worker)

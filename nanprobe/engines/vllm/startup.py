@@ -103,6 +103,8 @@ def _watch_layers(plan: Plan, level: str) -> None:
         plan.skip("the layers", "micro-batches run them twice in a step, on other rows")
     elif getattr(parallel, "prefill_context_parallel_size", 1) > 1:
         plan.skip("the layers", "prefill context parallelism spreads their rows over ranks")
+    elif getattr(plan.config.cache_config, "kv_sharing_fast_prefill", False):
+        plan.skip("the layers", "with fast prefill, the later ones run on other rows")
     else:
         with plan.seam("attention"):
             attention.watch(plan)

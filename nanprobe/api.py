@@ -13,7 +13,7 @@ from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.incident.store import find_incidents
 from nanprobe.incident.summary import summarize
-from nanprobe.triage.ranks import merge_ranks
+from nanprobe.triage.ranks import earliest, merge_ranks
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def open_incident(path: str | os.PathLike[str]) -> Incident:
     found = find_incidents(Path(path))
     if not found.incidents:
         raise IncidentError(next(iter(found.skipped), f"{os.fspath(path)} holds no incident."))
-    origin = merge_ranks(found.incidents)[0].origin
+    origin = earliest(merge_ranks(found.incidents)).origin
     record, file = origin.record, origin.snapshot_path
     snapshot = read_snapshot(file) if file else Snapshot("", {})
     return Incident(

@@ -1,20 +1,35 @@
 """The `nanprobe` command. Commands import torch only once they need it."""
 
-import importlib
 import io
-import pkgutil
 import sys
 from typing import Any
 
 import click
 
 import nanprobe
+from nanprobe.cli.capture import capture
+from nanprobe.cli.check import check
+from nanprobe.cli.doctor import doctor
+from nanprobe.cli.listing import list_command
+from nanprobe.cli.minimize import minimize
+from nanprobe.cli.pause import pause, resume
+from nanprobe.cli.replay import replay
+from nanprobe.cli.report import report
+from nanprobe.cli.show import show
+from nanprobe.cli.status import status
+from nanprobe.cli.triage import triage
 from nanprobe.errors import NanprobeError
 from nanprobe.reports.text import printable
+
+_OFFLINE = [list_command, show, check, triage, replay, minimize, report]
+_LIVE = [status, pause, resume, capture, doctor]
 
 
 class _Commands(click.Group):
     """The one place where errors become exit codes."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in the order of use, not of the alphabet
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -24,24 +39,17 @@ class _Commands(click.Group):
             ctx.exit(2)
 
 
-def _commands() -> list[click.Command]:
-    """One file a command."""
-    names = (f"{__name__}.{each.name}" for each in pkgutil.iter_modules(__path__))
-    found = (vars(importlib.import_module(name)).values() for name in names)
-    return [each for values in found for each in values if isinstance(each, click.Command)]
-
-
 @click.group(
     cls=_Commands,
-    commands=_commands(),
+    commands=[*_OFFLINE, *_LIVE],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(nanprobe.__version__, prog_name="nanprobe")
 def main() -> None:
-    """Read and replay the incidents that a server wrote under NANPROBE=1.
+    """Read, replay and report the incidents that a server wrote under NANPROBE=1.
 
-    PATH is an incident's folder, a snapshot file, or a folder of incidents. It defaults to the
-    folder that the server would use with the same environment.
+    PATH is an incident's folder, a snapshot file, a bundle, or a folder of incidents. It defaults
+    to the folder that the server would use with the same environment.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a request id may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -68,11 +68,11 @@ def _armed_workers(directory: Path, ranks: tuple[int, ...]) -> list[Worker]:
     now = time.time()
     chosen = [each for each in live.workers_in(directory) if each.rank in ranks or not ranks]
     states = {each.state_at(now) for each in chosen}
-    if "armed" in states:
-        return [each for each in chosen if each.state_at(now) == "armed"]
+    if able := [each for each in chosen if each.state_at(now) in ("armed", "starting")]:
+        return able
     if "paused" in states:
         raise NanprobeError(f"Tracing is paused in {directory}. Run nanprobe resume first.")
-    if states & {"starting", "blind"}:
+    if "blind" in states:
         raise NanprobeError(f"No worker in {directory} is armed. See nanprobe status.")
     which = f" with the rank {' or '.join(map(str, ranks))}" if ranks else ""
     raise NanprobeError(f"No worker{which} is running in {directory}. {live.WHERE}")

@@ -13,7 +13,7 @@ from nanprobe import settings
 from nanprobe.errors import IncidentError, NanprobeError
 from nanprobe.incident.store import find_incidents
 from nanprobe.reports.text import printable
-from nanprobe.triage.ranks import Event, merge_ranks
+from nanprobe.triage.ranks import Event, earliest, merge_ranks
 
 path_argument = click.argument("path", required=False, type=click.Path(path_type=Path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -71,7 +71,7 @@ def load_earliest(path: Path | None) -> Event:
             f"{path} holds no incident: {NOTHING_SEEN}, or the server writes elsewhere. "
             "Its log line 'nanprobe: tracing is on' names the folder."
         )
-    event = events[0]
+    event = earliest(events)
     if event.origin.path == path and path.is_dir():
         return _with_other_ranks(event)
     if path.is_dir() or len(events) > 1:

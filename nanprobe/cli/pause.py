@@ -36,7 +36,9 @@ def _order(path: Path | None, as_json: bool, *, is_paused: bool) -> None:
         raise IncidentError(f"{directory} does not exist, so no worker uses it. {live.WHERE}")
     set_paused(directory, is_paused)
     asked = [
-        each for each in live.workers_in(directory) if each.state_at(now) in ("armed", "paused")
+        each
+        for each in live.workers_in(directory)
+        if each.state_at(now) in ("armed", "paused", "starting")
     ]
     wanted = "paused" if is_paused else "armed"
     workers = live.watch(

@@ -98,10 +98,10 @@ def reservation(incident: Path, size: int) -> Iterator[None]:
 
 def sweep(directory: Path) -> None:
     """Remove what killed workers left half written, and all but the newest heartbeats."""
-    if any(each.parts or not each.sizes for each in stored_incidents(directory)):
+    if any(each.parts for each in stored_incidents(directory)):
         with locked(directory):
             for stored in stored_incidents(directory):
-                if _is_abandoned(stored):
+                if stored.parts and _is_abandoned(stored):
                     for name in stored.parts:
                         (stored.path / name).unlink(missing_ok=True)
                     _remove_if_empty(stored.path)

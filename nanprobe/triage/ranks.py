@@ -5,7 +5,7 @@ count the same steps over the same requests, and run their sites in the same ord
 """
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from operator import attrgetter
@@ -77,6 +77,11 @@ def _closest(record: Record, time: float, lists: Iterable[list[_Open]]) -> _Open
         candidates += events[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
     candidates.sort(key=lambda event: abs(event.time - time))
     return next((event for event in candidates if _follows(record, time, event)), None)
+
+
+def earliest(events: Sequence[Event]) -> Event:
+    """Of events that are oldest first. A capture is no fault, so it counts only alone."""
+    return next((each for each in events if each.origin.record.cause != "manual"), events[0])
 
 
 def _execution_order(record: Record) -> tuple[int, int, bool, int]:

@@ -98,6 +98,10 @@ def test_capture_saves_the_next_call_of_that_site(served):
     assert cli_json("replay", folder)["reference"] == "finite"
     assert list((served.folder / ".orders").iterdir()) == []
 
+    served.fail()
+    served.incidents()
+    assert cli_json("show", served.folder)["cause"] == "computed"  # though the capture is older
+
 
 def test_capture_says_why_it_got_nothing(served, tmp_path, monkeypatch):
     served.worker()

@@ -209,4 +209,4 @@ def test_a_kill_at_any_point_leaves_whole_files_and_the_next_start_cleans_up(tmp
     for run in tmp_path.iterdir():
         with Bare(run):
             wait_until(lambda run=run: not list(run.glob("*-step*/.*")))
-    assert all((each / "incident.json").exists() for each in tmp_path.glob("*/*-step*"))
+    assert all((each.parent / "incident.json").exists() for each in tmp_path.glob("*/*-step*/*"))

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.engine
 def server(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     env = {"NANPROBE": "1", "NANPROBE_DIR": str(folder / "incidents")}
+    env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # spares three more imports of vLLM
     options = {"tensor_parallel_size": 2, "kv_cache_dtype": "fp8", "async_scheduling": True}
     with Server(model("kimi"), folder, env=env, max_num_batched_tokens=64, **options) as server:
         yield server

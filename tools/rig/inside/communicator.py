@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
 
@@ -12,6 +11,9 @@ class RigCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.use_all2all:
+            # This imports FlashInfer's collectives, which in 0.27's need Python 3.12.
+            from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
+
             # Data-parallel replicas pool their tokens for the MoE, as they do by default on CUDA.
             self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
             self.dispatch = self.all2all_manager.dispatch

@@ -13,6 +13,8 @@ def create(worker: Any) -> Any:
     init_workspace_manager(worker.device, 1)
     if worker.use_v2_model_runner:
         patchable("vllm.v1.worker.cpu.buffer_utils").is_uva_available = lambda: True
+        # 0.27 has no switch for its made-up requests, which are slow in the interpreter.
+        patchable("vllm.v1.worker.gpu_worker").warmup_kernels = lambda *_: None
     name = "gpu.model_runner" if worker.use_v2_model_runner else "gpu_model_runner"
     module = import_module(f"vllm.v1.worker.{name}")
     runner = module.GPUModelRunner(worker.vllm_config, worker.device)

@@ -23,6 +23,8 @@ _OPERANDS = OperandTable(
 
 def watch(plan: Plan) -> None:
     from vllm.model_executor.layers.attention import Attention, MLAAttention
+    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
 
     for path, layer in plan.modules():
         if isinstance(layer, MLAAttention):
@@ -34,6 +36,10 @@ def watch(plan: Plan) -> None:
         elif isinstance(layer, Attention):
             with plan.seam(path):
                 _watch_ordinary(plan, path, layer)
+        elif isinstance(layer, AttentionLayerBase) and not isinstance(layer, MambaBase):
+            name = type(layer).__name__
+            if name.endswith("Attention"):  # the others only hold a cache
+                plan.skip(path, f"{name} is this model's own attention, with no known seam")
 
 
 def _watch_ordinary(plan: Plan, path: str, layer: Any) -> None:

@@ -10,6 +10,7 @@ from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sampler_requests import Arrivals
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.tracer.site import Site
+from nanprobe.tracer.step import Integers
 
 _OPERANDS = OperandTable(
     [
@@ -34,10 +35,10 @@ class SamplerSite(Site):
         self.refine = self.find_stage
         self._arrivals = arrivals
 
-    def leave_out(self, places: Sequence[int], starts: Sequence[int]) -> int:
+    def leave_out(self, places: Sequence[int], starts: Integers) -> int:
         """Spares the rows of these requests, and returns how many rows are left to scan.
 
-        Call before the sampler's first scan in a step: this overwrites the rows' marks.
+        Call before the step's first scan of logits: this overwrites the rows' marks.
         """
         wanted = len(starts) - 1
         # Unfinished prefills mostly come last, where leaving them out needs no launch.
@@ -45,7 +46,7 @@ class SamplerSite(Site):
             if place == wanted - 1:
                 wanted = place
             elif self._buffers is not None:
-                rows = starts[place], starts[place + 1]
+                rows = int(starts[place]), int(starts[place + 1])
                 self._buffers.mark(layout.LOGITS, *rows, layout.MARK_IGNORED)
         return int(starts[wanted])
 

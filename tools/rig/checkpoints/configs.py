@@ -143,9 +143,10 @@ KIMI: dict[str, Any] = {
 
 # vLLM builds Kimi's image processor whenever there is a tokenizer, even for text alone.
 KIMI_PREPROCESSOR: dict[str, Any] = {
-    # Up to 0.20 it loads the checkpoint's own code for that. Any class with this name will do.
+    # Up to 0.20 it loads the checkpoint's own code for that. Any class with these fields will do.
     "image_processor_type": "CLIPImageProcessor",
     "media_tokens_calculator": None,
+    "num_frames_per_chunk": 4,
     "media_proc_cfg": {
         "merge_kernel_size": 2,
         "temporal_merge_kernel_size": 4,

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanprobe.device import layout
 from nanprobe.engines.vllm.older import runner_v1
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
@@ -39,6 +40,7 @@ def watch(plan: Plan) -> None:
     observe(sampler, "forward", before=scans.on_logits, after=scans.finish, always=scans.drop)
     observe(sampler, "sample", before=scans.on_processed)
     observe(sampler.topk_topp_sampler, "forward", before=scans.before_filter)
+    observe(runner, "_model_forward", before=scans.leave_out_unfinished)
     observe(runner, "sample_tokens", before=scans.on_grammar)
     # Last, so that if any seam is missing the others probe nothing.
     observe(runner, "_sample", before=scans.begin, after=scans.check, always=scans.forget)
@@ -66,21 +68,24 @@ class _Scans:
         self._tenants: dict[int, Any] = {}  # each place's sampling parameters
         self._metadata: Any = None
         self._has_grammar = self._is_owed = False
+        self._finished_rows = 0  # up to the last request whose token counts
         self._wanted_rows = 0  # none outside a step, as in profiling
         self._draw: _Draw | None = None
+
+    def leave_out_unfinished(self, *_: Any, **__: Any) -> None:
+        """Before the logits are scanned, or this would erase that scan's marks."""
+        if (batch := self._plan.batch) and batch.row_starts:
+            discarded = self._plan.runner.discard_request_mask.np[: len(batch.request_ids)]
+            places, starts = np.flatnonzero(discarded).tolist(), batch.row_starts[layout.LOGITS]
+            self._finished_rows = self._processors.leave_out(places, starts)
 
     def on_grammar(self, grammar_output: Any) -> None:
         self._has_grammar = grammar_output is not None
 
     def begin(self, logits: Tensor, spec_decode_metadata: Any) -> None:
-        runner = self._plan.runner
-        if spec_decode_metadata is not None or not self._plan.batch:
-            return
-        self._note_arrivals(runner)
-        count = runner.input_batch.num_reqs
-        unfinished = np.flatnonzero(runner.discard_request_mask.np[:count]).tolist()
-        self._wanted_rows = self._processors.leave_out(unfinished, range(count + 1))
-        self._is_owed = True
+        if spec_decode_metadata is None and self._plan.batch:
+            self._note_arrivals(self._plan.runner)
+            self._wanted_rows, self._is_owed = self._finished_rows, True
 
     def _note_arrivals(self, runner: Any) -> None:
         batch = runner.input_batch

@@ -17,6 +17,7 @@ from nanprobe.numerics.formats import DTYPES, FLOATS
 
 _MIN_PACKED_ROW_BYTES = 256
 _RULE_BITS = 15 << layout.RULE_SHIFT
+_HAZARD = layout.HAZARD << layout.RULE_SHIFT
 _IS_INPUT = layout.BAD_INPUT << layout.FLAG_SHIFT
 _KEPT_DTYPES = frozenset(DTYPES)
 
@@ -63,7 +64,8 @@ def arrange(tensors: Sequence[torch.Tensor], codes: Sequence[int]) -> Launch:
         [with_rows(tensors[at]) for at in scans], [codes[at] for at in scans], len(scans)
     )
     for position, tensor in enumerate(tensors):
-        if position not in scans and tensor.dtype in _KEPT_DTYPES:
+        is_hazard = codes[position] & _RULE_BITS == _HAZARD  # only ever scanned, never kept
+        if position not in scans and tensor.dtype in _KEPT_DTYPES and not is_hazard:
             launch.tensors.append(with_rows(tensor))
             launch.codes.append(codes[position] & ~_RULE_BITS)
     return launch

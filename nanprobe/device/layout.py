@@ -79,7 +79,7 @@ NAME_SHIFT = 32
 # KEEP: what to copy when not everything fits.
 PAGES, QUERY_STARTS, KEY_STARTS, TABLE, LENGTHS, WHOLE, ROWS, HEADS, KEYS = range(9)
 # RULE: what counts as bad on the healthy path.
-# HAZARD scans every row, also in a step with no live rows, and never makes a hit.
+# HAZARD scans every row, also in a step with no live rows, never makes a hit and is not copied.
 UNSCANNED, FINITE, MASKED, CANDIDATES, HAZARD = range(5)
 
 # The arena's header: the launch's words, then what the copy did.

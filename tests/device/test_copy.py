@@ -65,6 +65,14 @@ def test_with_still_less_the_bad_head_and_its_key_head_are_kept(new_bench):
     assert (kept["input"].head, kept["k"].head, kept["v"].source.strides) == (2, 1, [64, 32, 1])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8], ids=["scanned", "unscanned"])
+def test_a_hazard_takes_no_room_however_far_apart_its_parts_lie(new_bench, dtype):
+    null_block = torch.zeros(2, 4000, PAGE, 8, dtype=dtype).transpose(0, 1)[:1]  # keys, then values
+    operands = prefill()
+    capture = captured(new_bench, operands | {"hazard": null_block}, 100_000)
+    assert (capture.omissions, capture.tensors.keys()) == ([], operands.keys())
+
+
 def test_what_cannot_fit_is_named(new_bench):
     capture = captured(new_bench, prefill(), 1000)
     assert sorted(capture.omitted) == ["k", "v"]

@@ -50,7 +50,7 @@ def capture(
     dense = [position for position, keep in enumerate(keeps) if keep != layout.PAGES]
 
     def extents(scope: int) -> dict[int, _Extent]:
-        return {at: _extent(launch.tensors[at], keeps[at], focus, scope) for at in dense}
+        return {at: _extent(launch.tensors[at], launch.codes[at], focus, scope) for at in dense}
 
     def dense_bytes(scope: int) -> int:
         return sum(_aligned(extent.data.nbytes) for extent in extents(scope).values())
@@ -99,7 +99,10 @@ def _focus(by_keep: dict[int, torch.Tensor], launch: Launch, which: int, row: in
     return _Focus(request, queries, keys, row, head, heads)
 
 
-def _extent(tensor: torch.Tensor, keep: int, focus: _Focus, scope: int) -> _Extent:
+def _extent(tensor: torch.Tensor, code: int, focus: _Focus, scope: int) -> _Extent:
+    keep = field(code, layout.KEEP_SHIFT)
+    if field(code, layout.RULE_SHIFT) == layout.HAZARD:
+        tensor = tensor[:0]
     start, stop = focus.keys if keep == layout.KEYS else focus.queries
     if keep != layout.KEYS and scope == layout.ONE_HEAD and focus.request < 0:
         start, stop = focus.row, focus.row + 1

@@ -146,6 +146,8 @@ def _extent(view: View, focus: tl.tuple, scope: tl.tensor) -> tl.tuple:
         start, stop = row, row + 1
     if (scope == layout.ALL) | (keep <= layout.WHOLE):
         start, stop = integer(0), rows
+    # A hazard is part of another operand, and its gaps may span half of the cache.
+    rows = tl.where(field(view, layout.RULE_SHIFT) == layout.HAZARD, 0, rows)
     start = clamp(start, 0, rows)
     stop = clamp(stop, start, rows)
     if (scope == layout.ONE_HEAD) & (keep >= layout.HEADS):

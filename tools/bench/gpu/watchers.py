@@ -54,7 +54,7 @@ class Flags(Watcher):
 
 
 class Probes(Watcher):
-    """All that the plugin puts on the device in a step."""
+    """What the plugin puts on the device in a step. A real prefill also probes its cache write."""
 
     def __init__(self, stack: "Stack", level: str, tokens: int, is_prefill: bool) -> None:
         attention, layers = sites.prefill if is_prefill else sites.decode, stack.shapes.layers

@@ -68,11 +68,16 @@ def _engine(model: Path, level: str) -> Iterator[Engine]:
     folder = model.parent / level
     options: dict[str, Any] = {
         "env": {"NANPROBE": level, "NANPROBE_DIR": str(folder / "incidents")},
-        "compilation_config": {"cudagraph_capture_sizes": [1]},
+        # Compiling 61 layers would take minutes.
+        "compilation_config": {
+            "mode": 0,
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": [1],
+        },
         # Each row of a 61-layer step takes the rig about half a second.
         "max_model_len": 64,
         "max_num_seqs": 1,
         "max_num_batched_tokens": 16,
     }
-    with Engine(model, folder, mode="breakable", **options) as engine:
+    with Engine(model, folder, mode="full", **options) as engine:
         yield engine

@@ -24,7 +24,7 @@ def _register(switch: str) -> float:
     if not (child := os.fork()):
         os.environ["NANPROBE"], started = switch, time.perf_counter()
         importlib.import_module("nanprobe.engines.vllm").register()
-        if switch == "1":
+        if switch:
             importlib.import_module("nanprobe.engines.vllm.startup")
         os.write(writing, str(time.perf_counter() - started).encode())
         os._exit(0)
@@ -36,4 +36,4 @@ def _register(switch: str) -> float:
 
 if __name__ == "__main__":
     importlib.import_module("vllm.v1.worker.worker_base")
-    print(json.dumps([[_register(switch) for _ in range(_SAMPLES)] for switch in "01"]))
+    print(json.dumps([[_register(switch) for _ in range(_SAMPLES)] for switch in ("", "1")]))

@@ -43,7 +43,7 @@ def count(llm: Any) -> Counts:
             seen.update(kernel.by_key)
     if not guard.calls:
         raise RuntimeError("the guard saw none of nanprobe's calls")
-    names = max((graph.names for graph in graphs.captured), key=len)  # the others are pieces
+    names = graphs.captured[-1].names
     ours = sum(name.startswith("nanprobe::") for name in names)
     pairs = zip(keys, variants.warmed("sm_100"), strict=True)
     return Counts(

@@ -8,6 +8,9 @@ from huggingface_hub import snapshot_download
 from rig import Fault, as_qwen3, checkpoint
 from tests.device.harness import same_bits
 from tests.helpers import affected, blame, evidence
+from tests.reference.cases import compared
+from tests.replay import offline
+from tests.vllm_plugin import healthy
 from tests.vllm_plugin.harness import LONG, SHORT, snapshot_of, traced_engine
 
 
@@ -43,6 +46,11 @@ def test_healthy_traffic_and_dirty_padding(traced):
     assert "not watching" not in traced.engine.log
 
 
+def test_healthy_calls_agree_with_their_references(traced):
+    sites = dict.fromkeys(("layers.2.mlp", "attention", "logits"), "bf16")
+    healthy.check(traced, sites, max_tokens=2)
+
+
 @pytest.mark.parametrize(("min_kv_len", "phase"), [(20, "prefill"), (22, "decode")])
 def test_an_attention_fault(traced, min_kv_len, phase):
     fault = Fault("attention", layer=1, min_kv_len=min_kv_len, times=1, witness=True)
@@ -61,6 +69,8 @@ def test_an_attention_fault(traced, min_kv_len, phase):
     assert same_bits(keys, witness["k"][ids])
     assert same_bits(values, witness["v"][ids])
     assert same_bits(snapshot.tensors["q"].tensor[: len(witness["q"])], witness["q"])
+    assert compared(snapshot).agreement.error < 0.005
+    assert offline.kernel_agrees(incident["path"])
 
 
 def test_a_bad_write(traced):

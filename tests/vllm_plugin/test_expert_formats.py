@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+from nanprobe import reference
 from rig import Fault
 from tests.helpers import affected, blame, evidence
+from tests.reference.cases import compared
+from tests.replay import offline
+from tests.vllm_plugin import healthy
 from tests.vllm_plugin.experts import (
     SINGLES,
     Checkpoint,
@@ -44,6 +48,16 @@ def test_a_healthy_start_logs_one_line(traced):
     assert " 0 unwatched" in line
 
 
+def test_healthy_calls_agree_with_their_references(traced):
+    formats = dict(zip(FORMATS, ("NVFP4", "INT4", "FP8", "FP8", "bf16"), strict=True))
+    sites = {f"layers.{layer}.mlp.experts": each for layer, each in formats.items()}
+    sites |= {"layers.0.mlp": "NVFP4", "attention.decode": "bf16", "logits": "bf16"}
+    for snapshot in healthy.check(traced, sites):
+        if snapshot.operation == "moe":
+            stages = reference.evaluate(snapshot, torch.tensor([0]))
+            assert "shared_output" in stages
+
+
 @pytest.mark.parametrize("layer", FORMATS)
 def test_a_snapshot_names_its_format_and_keeps_only_the_bad_rows_experts(traced, model, layer):
     kernel, layout, activation_scale, tolerance = FORMATS[layer]
@@ -62,6 +76,8 @@ def test_a_snapshot_names_its_format_and_keeps_only_the_bad_rows_experts(traced,
         assert {f"experts.{name}", f"experts.{min(used)}.{name}"} & snapshot.tensors.keys()
     kept = {"gate.weight", "gate.e_score_correction_bias", "shared_experts.down_proj.weight"}
     assert kept <= snapshot.tensors.keys()
+    assert "The reference gives finite values" in evidence(incident)
+    assert layer != NVFP4 or offline.kernel_agrees(incident["path"])
 
 
 @pytest.mark.parametrize(
@@ -115,6 +131,7 @@ def test_kind_a_a_scale_over_the_whole_batch_lets_padding_in(traced):
     assert sorted(affected(incident)) == sorted(reply.id for reply in replies)
     assert "suspected" in evidence(incident)
     assert "in row 3" in evidence(incident)
+    assert offline.cures(offline.replay(incident["path"], faults[1])) == ["zero_padding"]
 
 
 def test_kind_a_with_scales_by_row_dirty_padding_is_no_incident(traced):
@@ -145,6 +162,7 @@ def test_kind_g_routing_weights_that_vanish(traced):
     assert blame(incident) == ("moe", NVFP4, "computed")
     assert affected(incident) == [replies[0].id]
     assert "The routing weights of row 0 vanish" in evidence(incident)
+    assert compared(snapshot_of(incident)).verdict == "finite"
 
 
 @pytest.mark.parametrize(
@@ -174,3 +192,4 @@ def test_kind_h_a_scale_that_comes_back_as_zero(traced):
     assert line.endswith(f"after waking up: {scale} is zero.")
     assert blame(incident) == ("moe", FP8_STATIC, "bad_weight")
     assert "w2_input_scale divides, and is zero for all experts" in evidence(incident)
+    assert compared(snapshot_of(incident)).first_bad_stage == "quantised input of down_proj"

@@ -1,9 +1,11 @@
-"""ModelOpt's NVFP4 on the modular kernel and in dense GEMMs, at the level deep."""
+"""ModelOpt's NVFP4 on the modular kernel and in dense GEMMs, at deep and on an FP8 cache."""
 
 import pytest
 
 from rig import checkpoint
 from tests.helpers import blame, evidence
+from tests.replay import offline
+from tests.vllm_plugin import healthy
 from tests.vllm_plugin.experts import Checkpoint, kept_experts, look_at, spoil, warnings
 from tests.vllm_plugin.harness import SHORT, snapshot_of, traced_engine
 
@@ -25,6 +27,7 @@ def traced(folder, tmp_path_factory):
     # The monolithic kernel cannot route without normalising, so vLLM takes the modular one.
     # Two groups that are both chosen change no choice, and keep vLLM's router in PyTorch.
     options = {"hf_overrides": {"norm_topk_prob": False, "n_group": 2, "topk_group": 2}}
+    options["kv_cache_dtype"] = "fp8"
     with traced_engine(folder, tmp_path_factory.mktemp("deep"), "deep", **options) as traced:
         yield traced
 
@@ -33,6 +36,13 @@ def test_the_audit_at_load_names_a_zero_global_scale_and_no_zero_block_scale(tra
     [line] = warnings(traced)
     found = "model.layers.2.mlp.experts.routed_experts.w2_weight_scale_2 is zero for expert 2."
     assert line.endswith(f"after loading: {found}")
+
+
+def test_healthy_calls_agree_with_their_references(traced):
+    modules = "0.input_layernorm", "1.input_layernorm", "act_fn", "o_proj", "mlp.gate"
+    sites = {"layers.1.mlp.experts": "NVFP4", "0.mlp.gate_up_proj": "NVFP4", DOWN: "NVFP4"}
+    sites |= {"attention.decode": "FP8", "kv_write": "FP8", "prefill_context": "bf16"}
+    healthy.check(traced, sites | dict.fromkeys(modules, "bf16"))
 
 
 def test_the_modular_kernel(traced, folder):
@@ -44,6 +54,7 @@ def test_the_modular_kernel(traced, folder):
     assert kept_experts(snapshot) == files.choices(snapshot)[-1]
     assert kept_experts(snapshot) == set(snapshot.tensors["topk_ids"].tensor[-1].tolist())
     assert files.error(snapshot) < 0.2
+    assert offline.kernel_agrees(incident["path"])
 
 
 def test_a_dense_gemm_with_a_bad_scale(traced):
@@ -63,4 +74,5 @@ def test_a_dense_gemm_with_finite_scales_is_not_put_down_to_its_zero_blocks(trac
     with traced.edited_weight(f"{DOWN}.alpha", lambda alpha: alpha.fill_(1e38)):
         _, [incident] = traced.run([SHORT], max_tokens=1)
     assert incident["origin"]["site"] == DOWN
-    assert incident["cause"] in ("computed", "overflow")
+    assert incident["cause"] == "overflow"
+    assert "In the reference, output reaches" in evidence(incident)

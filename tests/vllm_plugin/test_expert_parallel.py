@@ -4,6 +4,8 @@ import pytest
 
 from rig import Fault
 from tests.helpers import blame, evidence
+from tests.replay import offline
+from tests.vllm_plugin import healthy
 from tests.vllm_plugin.experts import SINGLES, kept_experts, parameter, spoil, warnings
 from tests.vllm_plugin.harness import SHORT, snapshot_of, traced_engine
 
@@ -22,6 +24,13 @@ def test_a_rank_keeps_only_the_experts_that_it_holds(traced):
     assert (blame(incident), incident["origin"]["rank"]) == (("moe", 1, "computed"), 1)
     assert set() < kept_experts(snapshot_of(incident)) <= {4, 5, 6, 7}
     assert "Other ranks hold expert" in evidence(incident)
+    assert offline.kernel_agrees(incident["path"])
+
+
+def test_healthy_calls_agree_with_their_references_on_each_rank(traced):
+    healthy.check(
+        traced, {"layers.1.mlp.experts": "NVFP4", "layers.0.mlp": "NVFP4", "logits": "bf16"}
+    )
 
 
 @pytest.mark.parametrize("name", ["w2_weight_scale_2", "w2_weight_scale"])

@@ -4,6 +4,8 @@ import pytest
 
 from rig import Fault, checkpoint
 from tests.helpers import affected, blame, cli_json, evidence
+from tests.replay import offline
+from tests.vllm_plugin import healthy
 from tests.vllm_plugin.harness import (
     BAD_TOKEN,
     CHUNKED,
@@ -36,6 +38,10 @@ def test_healthy_traffic_with_a_shared_prefix(traced):
     assert " 0 unwatched" in traced.engine.log
 
 
+def test_healthy_calls_agree_with_their_references(traced):
+    healthy.check(traced, dict.fromkeys(("prefill", "prefill_context", "merge", "decode"), "bf16"))
+
+
 @pytest.mark.parametrize(
     ("part", "site"), [("new_tokens", "prefill"), ("context", "prefill_context")]
 )
@@ -45,12 +51,14 @@ def test_ragged_prefill(traced, part, site):
     assert incident["origin"]["backend"] == "TRTLLM_RAGGED"
     assert incident["origin"]["site"].endswith(site)
     assert cli_json("replay", incident["path"])["reference_details"]["relative_error"] < 0.01
+    assert offline.kernel_agrees(incident["path"])
 
 
 def test_triton_decode(traced):
     replies, [incident] = traced.run([SHORT, LONG], Fault("decode", layer=0, min_kv_len=21))
     assert blame(incident) == ("attention.decode", 0, "computed")
     assert (incident["origin"]["backend"], affected(incident)) == ("TRITON_MLA", [replies[1].id])
+    assert offline.kernel_agrees(incident["path"])
 
 
 @pytest.mark.parametrize("extra", [[7] * 9, [7]], ids=["read-by-prefill", "read-by-decode"])

@@ -6,6 +6,7 @@ import pytest
 
 from rig import Engine, Fault, RigError
 from tests.helpers import affected, blame, cli_json, evidence
+from tests.vllm_plugin import healthy
 from tests.vllm_plugin.harness import (
     BAD_TOKEN,
     CHUNKED,
@@ -24,6 +25,13 @@ def traced(eager_fp16):
 
 def test_healthy_traffic_leaves_nothing(traced):
     assert traced.run([SHORT, LONG, CHUNKED], logprobs=1, prompt_logprobs=1)[1] == []
+
+
+def test_healthy_calls_agree_with_their_references(traced):
+    attention = "prefill", "prefill_context", "merge", "decode", "kv_write"
+    others = "layers.0.mlp", "moe", "logits", "sampler.processors", "sampler.top_k_top_p"
+    sampling = {"temperature": 0.7, "top_p": 0.9, "min_p": 0.01, "seed": 1}
+    healthy.check(traced, dict.fromkeys((*attention, *others), "fp16"), **sampling)
 
 
 def test_a_prefill_beside_decodes_has_the_whole_batch(traced):

@@ -92,6 +92,6 @@ def input_rows(
 ) -> torch.Tensor:
     if name in snapshot.tensors and snapshot.is_overwritten(name):
         raise UnavailableError(f"the call ran in place, and overwrote its {name}")
-    if not operand(snapshot, name).tensor.is_floating_point():
-        raise UnavailableError(f"{name} was packed before the call, and its scales were not kept")
+    if operand(snapshot, name).tensor.element_size() == 1:
+        raise UnavailableError(f"{name} was quantised before the call, and its scale was not kept")
     return rows_of(snapshot, name, rows, dtype)

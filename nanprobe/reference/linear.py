@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.numerics.fp8 import is_fp8
 from nanprobe.reference import functions
 from nanprobe.reference.base import (
     Stages,
@@ -29,11 +28,11 @@ _ZERO_POINTS = ("weight_zero_point", "qzeros")
 
 
 def linear(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
-    return _project(snapshot, "", _input(snapshot, "input", rows, dtype), "output", "input")
+    return _project(snapshot, "", input_rows(snapshot, "input", rows, dtype), "output", "input")
 
 
 def mlp(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
-    values = _input(snapshot, "input", rows, dtype)
+    values = input_rows(snapshot, "input", rows, dtype)
     if snapshot.scalars.get("input_is") != "residual":
         return feed_forward(snapshot, "", values, "input")
     norm = _function(snapshot.scalars.get("norm"), "the norm before the MLP")
@@ -56,7 +55,7 @@ def feed_forward(snapshot: Snapshot, prefix: str, values: Tensor, source: str = 
 
 def module(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
     function = _function(snapshot.scalars.get("function"), "this module")
-    values = _input(snapshot, "input", rows, dtype)
+    values = input_rows(snapshot, "input", rows, dtype)
     if functions.is_norm(function):
         return {"output": _normalize(snapshot, "", values, function)}
     if function.get("name") in ("linear", "transposed_linear"):
@@ -71,7 +70,7 @@ def logits(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
     start = head_columns(snapshot).start
     weight = operand(snapshot, f"lm_head.weight[{start}:]").tensor
     head = Gemm("plain", weight, dtype, bias=optional(snapshot, f"lm_head.bias[{start}:]"))
-    stages = head.run(_input(snapshot, "input", rows, dtype), "lm_head")
+    stages = head.run(input_rows(snapshot, "input", rows, dtype), "lm_head")
     output = stages["lm_head"]
     if cap := snapshot.scalars.get("soft_cap"):
         output = (output / float(cap)).tanh() * float(cap)
@@ -92,12 +91,6 @@ def batch_peak(snapshot: Snapshot, name: str) -> Tensor:
 
 def block_shape(value: Any) -> tuple[int, int] | None:
     return (int(value[0]), int(value[1])) if value and value[0] > 0 else None
-
-
-def _input(snapshot: Snapshot, name: str, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    if is_fp8(operand(snapshot, name).tensor):
-        raise UnavailableError(f"{name} was quantised before the call, and its scale was not kept")
-    return input_rows(snapshot, name, rows, dtype)
 
 
 def _function(settings: Any, owner: str) -> functions.Settings:

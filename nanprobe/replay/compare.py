@@ -1,6 +1,6 @@
 """Holds the reference against the recorded output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -49,14 +49,21 @@ def _compare(snapshot: Snapshot, progress: Callable[[int, int], None]) -> Compar
     result = Comparison("finite", bad_rows=len(judged.rows) if len(bad) else 0)
     result.notes = _notes(judged, len(asked), "bad rows" if len(bad) else "rows")
     tally, total = Tally(snapshot), len(judged.rows) + len(others)
-    for group, exact in ((judged.rows, judged.exact), (others, others)):
+
+    def blocks(group: torch.Tensor) -> Iterator[tuple[torch.Tensor, Stages]]:
         for rows in group.split(ROWS) if len(group) else ():
             progress(result.rows, total)
-            stages = reference.evaluate(snapshot, rows)
-            if group is judged.rows:
-                _judge(result, snapshot, stages)
-            tally.add(stages, rows, exact)
+            yield rows, reference.evaluate(snapshot, rows)
             result.rows += len(rows)
+
+    for rows, stages in blocks(judged.rows):
+        _judge(result, snapshot, stages)
+        tally.add(stages, rows, judged.exact)
+    try:
+        for rows, stages in blocks(others):
+            tally.add(stages, rows)
+    except reference.UnavailableError as error:
+        result.notes.append(f"Not all of the other rows were compared, because {error}.")
     progress(total, total)
     result.relative_error, result.agreement = tally.overall_error(), tally.agreement()
     return result

@@ -100,6 +100,15 @@ def test_the_first_intermediate_that_goes_bad(name, index, value, stage):
     assert result.relative_error < 0.005
 
 
+def test_shared_experts_of_an_unknown_form_stop_only_the_rows_that_they_spoiled():
+    snapshot = edited(with_shared(cases.moe()[0]), {"shared_experts.function": None})
+    snapshot = with_bad_rows(snapshot, 7, name="shared_output")
+    assert compared(snapshot).reason.startswith("for the shared experts")
+    result = compared(with_bad_rows(snapshot, 2))
+    assert (result.verdict, result.rows) == ("finite", 1)
+    assert "for the shared experts" in result.notes[0]
+
+
 @pytest.mark.parametrize(("gain", "cause"), [(1, "computed"), (300, "overflow")])
 def test_an_overflow_in_the_shared_experts_is_told_from_a_stray_inf(gain, cause):
     snapshot = with_shared(cases.moe(dtype=torch.float16)[0], gain)

@@ -21,8 +21,10 @@ def scalars(runner: Any) -> dict[str, Any]:
     divisors = [f"experts.{name}" for name in found.divisors]
     first = found.arguments.get("a1_gscale")
     config, places = runner.moe_config, runner.routed_experts.expert_map_manager
+    order = getattr(runner.routed_experts, "w13_g_idx_sort_indices", None)
     extras = {
         "LoRA adapters": getattr(config, "is_lora_enabled", False),
+        "weights sorted by activation order": order is not None and order.numel(),
         "shared experts among the routed ones": getattr(places, "num_fused_shared_experts", 0),
     }
     return dense | {

@@ -3,7 +3,6 @@
 import contextlib
 
 from nanprobe.incident.orders import capture_order
-
 from nanprobe.incident.workers import read_workers
 from nanprobe.replay.compare import compare
 from tests.helpers import wait_until

@@ -79,9 +79,10 @@ def _in_filter(snapshot: Snapshot, row: int) -> Verdict:
     given = parameters_of(snapshot, row)
     used = {"top_k": given.top_k > 0, "top_p": given.top_p < 1}
     stage = "_".join(name for name in used if used[name]) or None
+    kept = "saved as unfiltered" if "unfiltered" in snapshot.tensors else "not saved"
     evidence = [
         f"Row {row} was sound at the scan just before top-k/top-p. That stage must keep the best "
-        "candidate, so its kernel is at fault. It works in place, so its input is not saved."
+        f"candidate, so its kernel is at fault. It works in place, and its input is {kept}."
     ]
     return Verdict(stage, "computed", evidence)
 

@@ -4,8 +4,10 @@ import contextlib
 
 from nanprobe.incident.orders import capture_order
 from nanprobe.incident.workers import read_workers
+from nanprobe.reference.agreement import format_of, measure
 from nanprobe.replay.compare import compare
 from tests.helpers import wait_until
+from tests.reference.cases import edited
 from tests.vllm_plugin.harness import CHUNKED, LONG, SHORT, snapshot_of
 
 
@@ -27,7 +29,7 @@ def captures(traced, patterns, **sampling):
 
 
 def check(traced, formats, **sampling):
-    """`formats` gives the one that each pattern's site is expected to be judged by.
+    """`formats` gives the one that each pattern's output is expected to be judged by.
 
     The errors are printed, for the table in docs/references.md. Returns the snapshots.
     """
@@ -37,8 +39,11 @@ def check(traced, formats, **sampling):
         result, site = compare(snapshot, lambda done, total: None), incident["origin"]["site"]
         assert (result.verdict, snapshot.bad_rows) == ("finite", []), (site, result)
         print(f"healthy: {snapshot.operation} at {site}: {result.agreement}")
+        if "shared_output" in snapshot.tensors:
+            routed = measure(edited(snapshot, without=["shared_output"]), range(snapshot.live_rows))
+            print(f"healthy: its routed experts alone: {routed}")
         assert result.agreement.error < result.agreement.tolerance / 2, site
-        found.append(result.agreement.format)
+        found.append(format_of(snapshot))
     ranks = len(found) // len(formats)
     assert sorted(found) == sorted([*formats.values()] * ranks)
     return snapshots

@@ -18,6 +18,7 @@ from tests.reference.cases import FP8, compared, edited
 def test_rounded_probabilities_use_under_half_of_the_tolerance(dtype, name):
     snapshot = cases.mla_decode([(1, 2000), (1, 300), (1, 9)], 8, 512, 64, dtype)
     result = measure(snapshot, range(3))
+    print(result)  # for the table in docs/references.md
     assert result.format == name
     assert 0 < result.error < result.tolerance / 2
 

@@ -126,7 +126,7 @@ def test_missing_pages_leave_a_verdict_and_no_error(value, verdict):
 
 
 LARGE = """
-import resource, torch
+import re, torch
 from nanprobe.replay.compare import compare
 from tests.reference.cases import ATTENTION, snapshot_of
 
@@ -148,7 +148,8 @@ else:
 def progress(done, total):
     print(done, total)
     if done > 1 or done == total:  # every later block is like this one
-        sys.exit(print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        # Not ru_maxrss, which starts at the parent's.
+        sys.exit(print(re.search("VmHWM:(.*) kB", open("/proc/self/status").read())[1]))
 
 compare(snapshot, progress)
 """

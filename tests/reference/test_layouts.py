@@ -184,7 +184,7 @@ def test_the_nvfp4_tolerance_allows_for_a_kernel_that_rounds_in_its_own_way(vllm
         weights |= {f"{name}.{key}": each for key, each in stored.items()}
         scalars[f"{name}.layout"] = "nvfp4.plain"
     result = measure(snapshot_of("mlp", scalars, weights, output=values, input=x), range(512))
-    print(result)
+    print(result)  # for the table in docs/references.md
     assert (result.format, result.agrees) == ("NVFP4", True)
     assert result.error > 0.05
 

@@ -14,7 +14,16 @@ from nanprobe.reference import results, routing
 from nanprobe.reference.base import Stages, UnavailableError, fitting, working_dtype
 
 # From the finest to the coarsest. A call has the tolerance of the coarsest format in it.
-TOLERANCES = {"fp32": 0.005, "fp16": 0.01, "bf16": 0.04, "INT4": 0.04, "FP8": 0.15, "NVFP4": 0.25}
+TOLERANCES = {
+    "fp32": 0.005,
+    "fp16": 0.01,
+    "bf16": 0.04,
+    "INT4": 0.04,
+    "FP8": 0.15,
+    "NVFP4": 0.25,
+    # A fused norm reads the residual before it is rounded, so the quantiser's input is not known.
+    "NVFP4 after a norm": 0.5,
+}
 ROWS = 256  # at a time
 
 _DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -119,6 +128,8 @@ def format_of(snapshot: Snapshot, result: str = "output") -> str:
             # Marlin leaves the activations as they are, whatever the weights' format.
             family = "int4" if str(layout).endswith(".marlin") else str(layout).partition(".")[0]
             found.add(_LAYOUTS.get(family, "fp32"))
+    if "NVFP4" in found and snapshot.scalars.get("input_is") == "residual":
+        found.add("NVFP4 after a norm")
     return max(found, key=list(TOLERANCES).index)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nanprobe import reference
-from nanprobe.reference import routing
+from nanprobe.reference import linear, routing
 from nanprobe.reference.agreement import measure
 from tests.reference import cases
 from tests.reference.cases import FP8, compared, edited
@@ -41,6 +41,27 @@ def test_one_wrong_head_is_not_averaged_away():
         "output, row 17, head 5",
         [17],
     )
+
+
+def test_a_norm_that_reads_the_unrounded_residual_raises_no_alarm():
+    scalars = {"layers": ["up", "down"], "function": {"name": "silu_and_mul"}}
+    scalars |= {"input_is": "residual", "norm": {"name": "rms_norm", "eps": 0, "path": "norm"}}
+    weights = {}
+    for name, inputs in (("up", 256), ("down", 128)):
+        scalars[f"{name}.layout"] = "nvfp4.plain"
+        weights[f"{name}.weight"] = torch.randint(256, (256, inputs // 2), dtype=torch.uint8)
+        weights[f"{name}.weight_scale"] = torch.ones(256, inputs // 16).to(FP8)
+        weights[f"{name}.weight_global_scale"] = torch.tensor([0.02])
+        weights[f"{name}.input_global_scale_inv"] = torch.tensor([168.0])
+    residual = torch.randn(4096, 256)
+    stored = residual.bfloat16()
+    snapshot = cases.snapshot_of("mlp", scalars, weights, output=stored * 0, input=stored)
+    normed = torch.nn.functional.rms_norm(residual, [256]).bfloat16().float()
+    output = linear.feed_forward(snapshot, "", normed)["output"].bfloat16()
+    result = measure(edited(snapshot, output=output), range(4096))
+    print(result)  # for the table in docs/references.md
+    assert 0.15 < result.error < 0.7 * result.tolerance
+    assert len(measure(edited(snapshot, output=output * 0), range(9)).rows_beyond) == 9
 
 
 def test_a_wrong_log_sum_exp_is_caught():

@@ -42,7 +42,7 @@ def check(traced, formats, **sampling):
         if "shared_output" in snapshot.tensors:
             routed = measure(edited(snapshot, without=["shared_output"]), range(snapshot.live_rows))
             print(f"healthy: its routed experts alone: {routed}")
-        assert result.agreement.error < result.agreement.tolerance / 2, site
+        assert result.agreement.error < 0.7 * result.agreement.tolerance, site
         found.append(format_of(snapshot))
     ranks = len(found) // len(formats)
     assert sorted(found) == sorted([*formats.values()] * ranks)

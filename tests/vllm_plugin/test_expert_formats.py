@@ -51,7 +51,7 @@ def test_a_healthy_start_logs_one_line(traced):
 def test_healthy_calls_agree_with_their_references(traced):
     formats = dict(zip(FORMATS, ("NVFP4", "INT4", "FP8", "FP8", "bf16"), strict=True))
     sites = {f"layers.{layer}.mlp.experts": each for layer, each in formats.items()}
-    sites |= {"layers.0.mlp": "NVFP4", "attention.decode": "bf16", "logits": "bf16"}
+    sites |= {"layers.0.mlp": "NVFP4 after a norm", "attention.decode": "bf16", "logits": "bf16"}
     for snapshot in healthy.check(traced, sites):
         if snapshot.operation == "moe":
             stages = reference.evaluate(snapshot, torch.tensor([0]))

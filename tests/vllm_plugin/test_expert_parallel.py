@@ -29,7 +29,8 @@ def test_a_rank_keeps_only_the_experts_that_it_holds(traced):
 
 def test_healthy_calls_agree_with_their_references_on_each_rank(traced):
     healthy.check(
-        traced, {"layers.1.mlp.experts": "NVFP4", "layers.0.mlp": "NVFP4", "logits": "bf16"}
+        traced,
+        {"layers.1.mlp.experts": "NVFP4", "layers.0.mlp": "NVFP4 after a norm", "logits": "bf16"},
     )
 
 

@@ -33,6 +33,15 @@ def test_start_up_spends_no_incident_and_says_that_tracing_is_on(traced):
     assert " 0 unwatched" in line
 
 
+def test_vllm_really_runs_in_that_mode(traced, mode):
+    def seen(worker):
+        config = worker.vllm_config.compilation_config
+        return config.mode.name != "NONE", config.use_breakable_cudagraph
+
+    is_compiled = mode in ("compiled", "piecewise", "full")
+    assert traced.engine.on_workers(seen) == [(is_compiled, mode == "breakable")]
+
+
 def test_tokens_and_logprobs_are_those_of_an_untraced_engine(traced, engines, mode):
     assert engines.served(mode, "1") == engines.served(mode, "0")
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import cloudpickle  # type: ignore[import-untyped]
 
 from rig.faults import Fault
-from rig.options import engine_options
+from rig.options import engine_options, mode_variables
 from rig.process import EngineProcess, RigError
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Engine(EngineProcess):
     ) -> None:
         self._options = {"model": str(model), **engine_options(Path(model), mode, llm_kwargs)}
         # With the scheduler in the same process, no step starts until every prompt is queued.
-        env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
+        env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **mode_variables(mode), **(env or {})}
         super().__init__(
             folder,
             env=env,

@@ -13,7 +13,7 @@ _COMPILATION: dict[str, dict[str, Any]] = {
     "compiled": {"mode": 3, "cudagraph_mode": "NONE"},
     "piecewise": {"mode": 3, "cudagraph_mode": "PIECEWISE"},
     "full": {"mode": 3, "cudagraph_mode": "FULL_AND_PIECEWISE"},
-    "breakable": {"use_breakable_cudagraph": True, "cudagraph_mode": "FULL_AND_PIECEWISE"},
+    "breakable": {"cudagraph_mode": "FULL_AND_PIECEWISE"},
 }
 MODES = tuple(_COMPILATION)
 
@@ -30,6 +30,11 @@ _DEFAULTS = {
     # Otherwise a prompt sent twice would take a different path the second time.
     "enable_prefix_caching": False,
 }
+
+
+def mode_variables(mode: str) -> dict[str, str]:
+    """vLLM overwrites the option of the same name, so only the variable counts."""
+    return {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"} if mode == "breakable" else {}
 
 
 def engine_options(model: Path, mode: str, overrides: Mapping[str, Any]) -> dict[str, Any]:

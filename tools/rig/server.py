@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rig.faults import Fault
-from rig.options import as_flags, engine_options
+from rig.options import as_flags, engine_options, mode_variables
 from rig.process import EngineProcess
 
 _HOST = "127.0.0.1"
@@ -50,7 +50,7 @@ class Server(EngineProcess):
         self._progress = progress
         super().__init__(
             folder,
-            env=env,
+            env={**mode_variables(mode), **(env or {})},
             faults=faults,
             cache=cache,
             fake_requests=fake_requests,

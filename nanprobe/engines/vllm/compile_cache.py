@@ -30,8 +30,12 @@ def separate(plan: Plan, settings: Settings) -> None:
         plan.config.additional_config = {**extra, "nanprobe": key}  # the dict may be the user's
     else:
         plan.config.additional_config = _Keyed(extra, key)
-    # A folder that the user chose is used as it is, with no key in its path.
     compilation = plan.config.compilation_config
+    # Inductor cannot know that opaque ops probe too, so to save memory it may run one early.
+    is_split = compilation.splitting_ops and not compilation.use_inductor_graph_partition
+    if settings.level == "deep" or not is_split:
+        compilation.inductor_compile_config.setdefault("reorder_for_peak_memory", False)
+    # A folder that the user chose is used as it is, with no key in its path.
     if compilation.cache_dir:
         compilation.cache_dir = str(Path(compilation.cache_dir) / f"nanprobe-{key}")
 

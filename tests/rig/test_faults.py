@@ -23,7 +23,7 @@ class Worker:
         self.folder.plant(faults)
 
     def run(self, leaf, stand_in, *args):
-        return self.binder._injector.run(leaf, self.site, {}, lambda call: stand_in(call, *args))
+        return self.binder.injector.run(leaf, self.site, {}, lambda call: stand_in(call, *args))
 
     def prefill(self, causal=True):
         """Two requests, with 2 and 5 keys."""

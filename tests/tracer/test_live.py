@@ -33,7 +33,7 @@ def test_status_follows_a_worker(served):
     [incident] = served.incidents()
     assert incident["worker"] == worker["id"]
     on_disk = sum(each.stat().st_size for each in Path(incident["path"]).iterdir())
-    assert on_disk < worker["disk_bytes"] < on_disk + 100_000
+    served.worker(lambda worker: on_disk < worker["disk_bytes"] < on_disk + 100_000)
     row = run_cli("status", served.folder).stdout.splitlines()[1].split()
     assert row[1:8] == ["0", "armed", "standard", "3", "4", "1", "1"]
 

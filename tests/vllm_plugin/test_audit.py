@@ -6,7 +6,8 @@ import random
 import pytest
 
 from rig import Fault
-from tests.helpers import blame, cli_json, evidence
+from tests.helpers import blame, evidence
+from tests.replay import offline
 from tests.vllm_plugin.harness import CHUNKED, SHORT, snapshot_of, traced_engine
 
 AUDIT = {"NANPROBE_AUDIT": "1", "NANPROBE_AUDIT_INTERVAL": "0", "NANPROBE_AUDIT_CPU_SHARE": "1"}
@@ -75,8 +76,11 @@ def test_finite_garbage_is_named_by_layer(audited, fault, kind):
     assert "The scan found no NaN or Inf" in evidence(incident)
     output = snapshot_of(incident).tensors["output"]
     assert output.tensor[: incident["batch"]["tokens"]].isfinite().all()
-    replayed = cli_json("replay", incident["path"])
-    assert (replayed["reference"], "kernel" in replayed["conclusion"]) == ("finite", True)
+    replayed = offline.replay(incident["path"])  # on a kernel that has no defect
+    assert "but disagrees with the reference" in replayed["conclusion"]
+    assert replayed["native"] == "not_reproduced"
+    if kind == "moe":  # the other defect needs the neighbour, which an audit does not copy
+        assert offline.replay(incident["path"], fault)["native"] == "reproduced"
 
 
 def test_a_nan_is_still_caught_whole(audited):

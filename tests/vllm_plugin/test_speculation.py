@@ -7,6 +7,7 @@ import torch
 
 from rig import MTP, Fault, add_draft, checkpoint
 from tests.helpers import affected, blame, evidence
+from tests.replay import offline
 from tests.vllm_plugin.harness import LONG, MEDIUM, SHORT, snapshot_of, traced_engine
 from tests.vllm_plugin.sampling import NUCLEUS, ONLY, WORD, run
 
@@ -39,6 +40,11 @@ def test_the_target_is_covered_with_several_rows_a_request(traced):
     # Not the host's count, which includes rejected drafts.
     assert [each["kv_len"] for each in requests] == witness["seq_lens"][:2].tolist()
     assert snapshot_of(incident).tensors["kv_cache"].tensor.dtype == torch.float8_e4m3fn
+
+    assert offline.replay(incident["path"], fault)["native"] == "reproduced"
+    [replayed] = offline.shared().witnesses()
+    for name in ("cum_seq_lens_q", "seq_lens", "max_q_len"):  # by which TRT-LLM picks a kernel
+        torch.testing.assert_close(replayed[name], witness[name])
 
 
 def test_a_drafts_fault_is_the_drafts_and_hides_no_other(traced):

@@ -49,8 +49,11 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
         LayerCache(plan, path, layer),
     )
     sites.new_tokens.value_names = sites.context.value_names = operands.PREFILL_VALUES
+    if getattr(importlib.import_module("vllm.envs"), "VLLM_BATCH_INVARIANT", False):
+        for site in (sites.new_tokens, sites.context):
+            site.scalars = site.scalars | {"num_splits": 1}
     sites.decode.writer = sites.cache.site
-    sites.decode.value_names = ("max_seq_len",)
+    sites.decode.value_names = ("max_seq_len", "max_query_len")
     sites.context.expects_poison = sites.decode.expects_poison = True
 
     def enter(

@@ -76,8 +76,9 @@ def probe_prefill(
     *values: int,
 ) -> None:
     output, lse = result if isinstance(result, tuple) else (result, None)
-    site.backend = prefill_name(backend)
-    causal = site is call.sites.new_tokens
+    site.backend, causal = prefill_name(backend), site is call.sites.new_tokens
+    if not causal and getattr(backend, "_context_backend", None) == "cute-dsl":
+        site.backend += " (cute-dsl)"
     site.scalars = site.scalars | {"softmax_scale": backend.scale, "causal": causal}
     outputs = {"output": output, "lse": _by_token(lse)}
     site.probe(outputs | tensors, call.metadata.num_decode_tokens + start, values)
@@ -144,7 +145,8 @@ def after_decode(
         "seq_lens": attn_metadata.decode.seq_lens,
         "query_start_loc": attn_metadata.query_start_loc[: attn_metadata.num_decodes + 1],
     }
-    site.probe(tensors, values=(attn_metadata.max_seq_len,))
+    longest_query = getattr(attn_metadata.decode, "max_query_len", 0)  # a bound, not a measure
+    site.probe(tensors, values=(attn_metadata.max_seq_len, longest_query))
 
 
 def _by_token(lse: Tensor | None) -> Tensor | None:

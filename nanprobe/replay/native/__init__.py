@@ -45,7 +45,7 @@ KERNELS: dict[str, list[Kernel]] = {
         Kernel(
             "TRTLLM_RAGGED",
             prefill.trtllm_ragged_call,
-            "TRTLLM_RAGGED",
+            "TRTLLM_RAGGED$",
             f"{_PREFILL_FLAG} TRTLLM_RAGGED",
             ("flashinfer",),
         ),

@@ -59,8 +59,13 @@ def add_table_for_each_row(call: Call, snapshot: Snapshot, causal: bool) -> None
     call.add("seq_lens", (lengths[owners] - later).clamp(min=0).masked_fill(is_padding, 0))
 
 
-def add_table_for_each_request(call: Call, snapshot: Snapshot) -> None:
+def add_table_for_each_request(call: Call, snapshot: Snapshot, with_padding: bool = False) -> None:
+    """The requests that pad the batch have neither rows nor keys."""
     count = len(query_starts(snapshot)) - 1
-    call.add("query_start_loc", operand(snapshot, "query_start_loc").tensor[: count + 1])
+    starts = operand(snapshot, "query_start_loc").tensor
+    starts = starts if with_padding else starts[: count + 1]
+    call.add("query_start_loc", starts)
     for name in ("block_table", "seq_lens"):
-        call.add(name, operand(snapshot, name).tensor[:count])
+        live = operand(snapshot, name).tensor[:count]
+        padding = live.new_zeros(len(starts) - 1 - count, *live.shape[1:])
+        call.add(name, torch.cat([live, padding]) if len(padding) else live)

@@ -35,8 +35,10 @@ def flashinfer_mla_call(snapshot: Snapshot, _: Release) -> Call:
     call.add("query", query)
     cache.add_cache(call, snapshot)
     causal = bool(snapshot.scalars.get("causal", True))
-    if causal and (longest := cache.longest_query(cache.query_starts(snapshot))) > 1:
-        cache.add_table_for_each_request(call, snapshot)
+    # TRT-LLM picks its kernel by vLLM's bound on a query's length, and by the padded batch's size.
+    bound = integer(snapshot, "max_query_len", 0)
+    if causal and (longest := max(bound, cache.longest_query(cache.query_starts(snapshot)))) > 1:
+        cache.add_table_for_each_request(call, snapshot, with_padding=bound > 1)
         call.scalars["max_q_len"] = longest
     else:
         cache.add_table_for_each_row(call, snapshot, causal)
@@ -47,6 +49,7 @@ def flashinfer_mla(
     query: torch.Tensor,
     kv_cache: torch.Tensor,
     block_table: torch.Tensor,
+    kv_lora_rank: int,
     query_start_loc: torch.Tensor | None = None,
     max_q_len: int = 1,
     **arguments: object,
@@ -62,11 +65,14 @@ def flashinfer_mla(
     heads = query.shape[-2]
     if heads % min(heads, 16 if heads <= 32 else 64):  # vLLM's rule for what TRT-LLM cannot tile
         arguments["backend"] = "cute-dsl"
+    unwritten = torch.full((*query.shape[:-1], kv_lora_rank), torch.nan)
     output = decode(
+        out=unwritten.to(query.device, torch.bfloat16),
         query=query,
         kv_cache=kv_cache.unsqueeze(1),
         workspace_buffer=torch.zeros(128 << 20, dtype=torch.int8, device=query.device),
         block_tables=block_table,
+        kv_lora_rank=kv_lora_rank,
         **arguments,
     )
     return {"output": output.flatten(0, -3)}

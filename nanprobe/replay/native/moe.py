@@ -146,6 +146,7 @@ def trtllm_nvfp4(
         hidden_states_scale=scales.view(torch.float8_e4m3fn).reshape(len(values), -1),
         gemm1_weights_scale=gemm1_weights_scale.view(torch.float8_e4m3fn),
         gemm2_weights_scale=gemm2_weights_scale.view(torch.float8_e4m3fn),
+        output=torch.full_like(input, torch.nan, dtype=torch.bfloat16).contiguous(),
         **(unset | arguments),
     )
     return {"output": result[0]}

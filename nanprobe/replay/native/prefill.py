@@ -17,6 +17,8 @@ def flash_attn_call(version: int, snapshot: Snapshot, _: Release) -> Call:
     # Before FA4, only FA3 on Hopper takes values that are narrower than the keys.
     was_padded = operand(snapshot, "output").tensor.shape[-1] > call.layouts["v"].shape[-1]
     call.scalars |= {"fa_version": version, "pad_v": version == 2 or (version == 3 and was_padded)}
+    if version > 2 and "num_splits" in snapshot.scalars:
+        call.scalars["num_splits"] = integer(snapshot, "num_splits")
     return call
 
 

@@ -74,11 +74,12 @@ def _trtllm_ragged_prefill(binder: Binder) -> None:
 def _mla_decode(binder: Binder, stand_in: StandIn) -> None:
     backend = patchable(f"{_BACKENDS}.mla.flashinfer_mla")
     shape_hints = ["qk_nope_head_dim", "qk_rope_head_dim", "max_seq_len", "max_q_len"]
+    buffers = ["workspace_buffer", "multi_ctas_kv_counter_buffer", "out"]  # it returns its own
     backend.trtllm_batch_decode_with_kv_cache_mla = binder.function(
         backend.trtllm_batch_decode_with_kv_cache_mla,
         "decode",
         stand_in,
-        ignore=[*shape_hints, "backend", "workspace_buffer", "multi_ctas_kv_counter_buffer"],
+        ignore=[*shape_hints, *buffers, "backend"],
     )
     backend.get_device_sm_count = lambda device: _B200_SM_COUNT
     # Left to itself, the backend allocates this on "cuda". Its pages are never touched.

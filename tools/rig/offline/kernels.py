@@ -46,7 +46,8 @@ def install(injector: Injector) -> Binder:
     patchable("vllm.v1.attention.backends.fa_utils")  # spares each command its import
     prefill = ("prefill", attention.ragged_prefill, ["seq_lens"])
     swap("flashinfer.prefill", "trtllm_ragged_attention_deepseek", *prefill)
-    swap("flashinfer.decode", "trtllm_batch_decode_with_kv_cache_mla", "decode", paged.decode)
+    decode = ("decode", paged.decode, ["out"])  # it returns a tensor of its own
+    swap("flashinfer.decode", "trtllm_batch_decode_with_kv_cache_mla", *decode)
     swap(f"{_OPS}.triton_decode_attention", "decode_attention_fwd", "decode", paged.triton_decode)
     unified = ("attention", paged.paged_attention)
     swap(f"{_OPS}.triton_unified_attention", "unified_attention", *unified)

@@ -81,8 +81,10 @@ def _after_merge(result: None, *arguments: Any, **keywords: Any) -> None:
     if not (call := running.call):
         return
     tensors, first_row = merge_operands(*arguments, **keywords), call.metadata.num_decode_tokens
-    if "lse" not in tensors:  # the last merge, which every row needs
-        call.sites.merge.probe(tensors, first_row)
+    if "lse" not in tensors:  # the last merge
+        # 0.20 only copies the rows past this count, whatever their prefixes hold.
+        merged = slice(keywords.get("prefill_tokens_with_context"))
+        call.sites.merge.probe({name: each[merged] for name, each in tensors.items()}, first_row)
         return
     # Between chunks, a request with no context at all has nothing on either side.
     for _, _, rows in _runs_with_keys(call, 0):

@@ -75,7 +75,7 @@ def test_a_fault_keeps_to_its_kind_of_step(worker, during, kind):
 
 @pytest.mark.parametrize(("draft", "layers"), [(None, [2, 3]), (True, [3]), (False, [2])])
 def test_a_fault_can_tell_the_draft_from_the_target(worker, draft, layers):
-    worker.binder._injector.first_draft_layer = 3
+    worker.binder.injector.first_draft_layer = 3
     worker.plant(Fault("moe", draft=draft))
     for layer in (2, 3):
         worker.site = Site(layer=layer)

@@ -86,7 +86,8 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
             sites.cache.probe_written(metadata.slot_mapping[rows], inputs, rows.start)
 
     if has_whole_chunks:
-        sites.new_tokens.scalars = sites.context.scalars = mla_whole_chunks.scalars(backend)
+        for site in (sites.new_tokens, sites.context):
+            site.scalars = site.scalars | mla_whole_chunks.scalars(backend)
     if is_bound:
         backend.watch()
     else:

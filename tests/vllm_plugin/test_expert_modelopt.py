@@ -32,7 +32,7 @@ def traced(folder, tmp_path_factory):
         yield traced
 
 
-def test_the_audit_at_load_names_a_zero_global_scale_and_no_zero_block_scale(traced):
+def test_the_check_at_load_names_a_zero_global_scale_and_no_zero_block_scale(traced):
     [line] = warnings(traced)
     found = "model.layers.2.mlp.experts.routed_experts.w2_weight_scale_2 is zero for expert 2."
     assert line.endswith(f"after loading: {found}")

@@ -9,7 +9,6 @@ from typing import Any
 from nanprobe.device.link import Link
 from nanprobe.engines.vllm import (
     attention,
-    audit,
     batch,
     compile_cache,
     deep,
@@ -19,6 +18,7 @@ from nanprobe.engines.vllm import (
     logits,
     mlp,
     moe,
+    weight_check,
 )
 from nanprobe.engines.vllm.identity import identify
 from nanprobe.engines.vllm.older import draft_v1, runner_v1
@@ -72,7 +72,7 @@ def _follow(worker: Any, plan: Plan, tracer: Tracer, settings: Settings, rank: i
     plan.skip = tracer.coverage.add_gap
     batch.follow_steps(plan, tracer)
     lifecycle.follow(worker, tracer)
-    audit.follow(worker, tracer.note)
+    weight_check.follow(worker, tracer.note)
 
     def on_warm(*_: Any) -> None:
         if plan.is_serving:

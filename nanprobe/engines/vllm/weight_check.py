@@ -1,4 +1,4 @@
-"""Decides when the weights are audited: at load, and after each wake-up and reload.
+"""Decides when the weights are checked: at load, and after each wake-up and reload.
 
 None of these is a step, and vLLM itself waits for the device in each of them.
 """
@@ -6,8 +6,8 @@ None of these is a step, and vLLM itself waits for the device in each of them.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nanprobe.engines.vllm.audit_scan import Auditor
 from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.vllm.weight_scan import Scanner
 from nanprobe.errors import log, log_failure
 
 _LISTED = 8
@@ -34,15 +34,15 @@ def follow(worker: Any, note: Callable[[str, str], None]) -> None:
     try:
         if worker.vllm_config.load_config.load_format == "dummy":
             schedule.emptied()
-        schedule.audit("loading")
+        schedule.check("loading")
     except Exception:
-        log_failure("the audit of the weights")
+        log_failure("the check of the weights")
 
 
 class _Schedule:
     def __init__(self, worker: Any, note: Callable[[str, str], None]) -> None:
         self._worker, self._note = worker, note
-        self._auditor = Auditor()
+        self._scanner = Scanner()
         self._is_asleep = False  # unmapped, so that a read would crash the worker
         self._awaits_reload = False  # zero or half written, and rightly so
 
@@ -60,18 +60,20 @@ class _Schedule:
     def woken(self, _: Any, tags: Sequence[str] | None = None) -> None:
         if tags is None or "weights" in tags:
             self._is_asleep = False
-        self.audit("waking up")
+        self.check("waking up")
 
     def reloaded(self, *_: Any, **__: Any) -> None:
         self._awaits_reload = False
-        self.audit("a reload")
+        self.check("a reload")
 
-    def audit(self, occasion: str) -> None:
+    def check(self, occasion: str) -> None:
         if self._is_asleep or self._awaits_reload:
             return
-        report = self._auditor.run(self._worker.get_model())
+        report = self._scanner.run(self._worker.get_model())
         if report.unread:
-            self._note("audit_cut_short", f"after {occasion}: {report.unread} tensors not read")
+            self._note(
+                "weight_check_cut_short", f"after {occasion}: {report.unread} tensors not read"
+            )
         if report.faults:
             text = "; ".join(report.faults[:_LISTED])
             if len(report.faults) > _LISTED:

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from nanprobe.engines.vllm import audit
-from nanprobe.engines.vllm.audit_scan import Auditor
+from nanprobe.engines.vllm import weight_check
+from nanprobe.engines.vllm.weight_scan import Scanner
 from tests.experts.layer import EXPERTS, Experts, Names
 
 
@@ -22,7 +22,7 @@ class Worker:
         return self.model
 
     def follow(self):
-        audit.follow(self, lambda *event: self.events.append(event))
+        weight_check.follow(self, lambda *event: self.events.append(event))
         return self
 
 
@@ -53,7 +53,7 @@ def test_discarded_weights_may_be_zero_until_the_reload(lose):
     assert worker.events == [("bad_weight", "after a reload: weight has turned to zeros")]
 
 
-def test_an_update_in_chunks_is_audited_at_its_end():
+def test_an_update_in_chunks_is_checked_at_its_end():
     worker = Worker().follow()
     worker.start_weight_update()
     worker.wake_up()
@@ -63,7 +63,7 @@ def test_an_update_in_chunks_is_audited_at_its_end():
 
 
 @pytest.mark.parametrize(("load_format", "count"), [("auto", 1), ("dummy", 0)])
-def test_dummy_weights_are_not_audited(load_format, count):
+def test_dummy_weights_are_not_checked(load_format, count):
     worker = Worker(load_format)
     worker.model.bias.fill_(math.inf)
     assert len(worker.follow().events) == count
@@ -83,28 +83,28 @@ def test_what_only_looks_bad_is_passed_over():
     model.quant_method = type("MarlinNvFp4LinearKernel", (), {})()
     model.input_scale.retired = True
     model.experts = holding(Experts(Names.TRITON, 8), w2_input_global_scale=torch.zeros(EXPERTS))
-    assert Auditor().run(model).faults == []
+    assert Scanner().run(model).faults == []
 
 
 def test_a_zero_scale_of_the_kv_cache():
     model = nn.ModuleDict({"attn": nn.Module()})
     model.attn.register_buffer("_k_scale", torch.tensor(0.0))
-    assert Auditor().run(model).faults == ["attn._k_scale is zero"]
+    assert Scanner().run(model).faults == ["attn._k_scale is zero"]
 
 
 def test_the_parameter_that_a_cache_scale_was_copied_from_may_be_lost():
-    model, auditor = holding(nn.Module(), k_scale=torch.ones(1)), Auditor()
+    model, scanner = holding(nn.Module(), k_scale=torch.ones(1)), Scanner()
     model.register_buffer("_k_scale", torch.ones(1))
-    auditor.run(model)
+    scanner.run(model)
     model.k_scale.zero_()
-    assert auditor.run(model).faults == []
+    assert scanner.run(model).faults == []
 
 
 def test_the_time_limit_leaves_the_largest_tensors_unread(monkeypatch):
     clock = iter(range(10))
     monkeypatch.setattr(
-        "nanprobe.engines.vllm.audit_scan.time", SimpleNamespace(monotonic=clock.__next__)
+        "nanprobe.engines.vllm.weight_scan.time", SimpleNamespace(monotonic=clock.__next__)
     )
     model = holding(nn.Module(), large=torch.full((9,), math.nan), small=torch.full((1,), math.nan))
-    report = Auditor(seconds=1.5).run(model)
+    report = Scanner(seconds=1.5).run(model)
     assert (report.faults, report.unread) == (["small is non-finite"], 1)

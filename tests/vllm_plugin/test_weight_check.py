@@ -19,7 +19,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def traced(folder, tmp_path_factory):
-    with traced_engine(folder, tmp_path_factory.mktemp("audit"), enable_sleep_mode=True) as traced:
+    with traced_engine(
+        folder, tmp_path_factory.mktemp("weights"), enable_sleep_mode=True
+    ) as traced:
         yield traced
 
 
@@ -41,7 +43,7 @@ def test_kind_h_is_announced_at_load_and_blames_only_the_rows_of_that_expert(tra
 
 
 @pytest.mark.parametrize(("level", "occasion"), [(1, "waking up"), (2, "a reload")])
-def test_the_audit_waits_until_the_weights_are_back(traced, level, occasion):
+def test_the_check_waits_until_the_weights_are_back(traced, level, occasion):
     """On the rig, sleeping weights read as NaN and discarded ones as zero."""
     engine, since = traced.engine, len(traced.engine.log)
     engine.on_llm(lambda llm: (llm.sleep(level=level), llm.wake_up(["kv_cache"])))

@@ -15,7 +15,7 @@ from nanprobe.errors import log_failure
 from nanprobe.numerics.formats import FLOATS, magnitudes
 
 SECONDS = 2.0
-_PIECE = 1 << 24  # elements at a time: the masked copy is the audit's only allocation of any size
+_PIECE = 1 << 24  # elements at a time: the masked copy is the check's only allocation of any size
 # One of these scales a whole tensor, so no healthy one is zero.
 _WHOLE_SCALES = (*linears.DIVISORS, "weight_scale", "weight_global_scale", "alpha")
 _CACHE_SCALES = ("_q_scale", "_k_scale", "_v_scale")
@@ -37,7 +37,7 @@ class Report:
     unread: int = 0  # tensors for which no time was left
 
 
-class Auditor:
+class Scanner:
     """Remembers which tensors held something: one that turns to zeros has been lost."""
 
     def __init__(self, seconds: float = SECONDS) -> None:
@@ -100,8 +100,8 @@ def _entries(model: Any) -> Iterator[_Entry]:
         has_experts = hasattr(module, "local_num_experts") and hasattr(module, "expert_map_manager")
         try:
             yield from (_expert_entries if has_experts else _dense_entries)(path, module)
-        except Exception:  # a module of an unknown make must not cost the others their audit
-            log_failure("the audit of a module")
+        except Exception:  # a module of an unknown make must not cost the others their check
+            log_failure("the check of a module")
 
 
 def _dense_entries(path: str, module: Any) -> Iterator[_Entry]:

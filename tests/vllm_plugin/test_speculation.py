@@ -62,8 +62,9 @@ def test_a_drafts_fault_is_the_drafts_and_hides_no_other(traced):
         Fault("decode", layer=0, min_kv_len=27, draft=False),
     )
     _, incidents = traced.run([LONG], *faults, max_tokens=8)
-    found = [(each["origin"]["model"], each["origin"]["kind"]) for each in incidents]
-    assert found == [("draft", "logits"), ("target", "attention.decode")]
+    # The draft's site may still be muted, and then its snapshot comes as a second incident.
+    found = {(each["origin"]["model"], each["origin"]["kind"]) for each in incidents}
+    assert found == {("draft", "logits"), ("target", "attention.decode")}
 
 
 def test_healthy_verification_raises_nothing(traced):

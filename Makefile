@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
-TWO_PROCESSES := --numprocesses 2 --dist loadgroup
+TWO_PROCESSES := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # Importing vLLM takes more than twice as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE

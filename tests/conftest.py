@@ -29,8 +29,25 @@ settings.load_profile("seeded")
 
 
 def pytest_itemcollected(item):
-    shared = (name for name in SHARED_ENGINES if name in item.fixturenames)
-    item.add_marker(pytest.mark.xdist_group(next(shared, item.path.stem)))
+    item.add_marker(pytest.mark.xdist_group(_group(item)))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Long groups first, so that the short ones even out the two processes at the end."""
+    lengths = {}
+    for item in items:
+        length = 2 if item.get_closest_marker("engine") else bool(item.get_closest_marker("slow"))
+        length += _group(item) in SHARED_ENGINES
+        lengths[_group(item)] = max(lengths.get(_group(item), 0), length)
+    items.sort(key=lambda item: -lengths[_group(item)])
+
+
+def _group(item):
+    return next(
+        (name for name in SHARED_ENGINES if name in item.fixturenames),
+        f"{item.path.parent.name}.{item.path.stem}",
+    )
 
 
 def pytest_runtest_setup(item):

@@ -34,7 +34,7 @@ THREE = [SHORT, MEDIUM, LONG]  # padded to four when they decode
 
 @pytest.fixture(scope="module")
 def traced(model, tmp_path_factory):
-    options = {"mode": "breakable", "enable_sleep_mode": True, "max_model_len": 1024}
+    options = {"mode": "full", "enable_sleep_mode": True, "max_model_len": 1024}
     with traced_engine(model("mixed"), tmp_path_factory.mktemp("formats"), **options) as traced:
         yield traced
 

@@ -4,6 +4,7 @@ import ast
 from typing import Any
 
 import numpy as np
+import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
@@ -12,6 +13,7 @@ def install() -> None:
     interpreter.ASTTransformer.visit_For = _visit_for
     # In the interpreter libdevice's functions return None. vLLM's NaN counter calls this one.
     libdevice.isnan = lambda x: x != x
+    libdevice.log1p = lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype)  # and 0.27's sampler this
     # A GPU does not warn about arithmetic on NaN or Inf.
     np.seterr(all="ignore")
     _let_argmax_take_all_nan()

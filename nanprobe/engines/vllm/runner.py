@@ -4,7 +4,6 @@ Each `on_` method installs observers that call back. The runners of earlier rele
 subclasses, in `older`.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +29,7 @@ class RunnerSeams:
     def require_steps(self) -> None:
         """Without steps there are no live rows, so no site would ever see anything."""
         names = *self.step_methods, "execute_model", "sample_tokens", "_dummy_run", "capture_model"
-        if missing := [x for x in names if not inspect.ismethod(getattr(self.runner, x, None))]:
+        if missing := [x for x in names if not callable(getattr(self.runner, x, None))]:
             raise NanprobeError(f"this vLLM's model runner has no {', '.join(missing)}")
 
     def is_last_stage(self) -> bool:

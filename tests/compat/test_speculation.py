@@ -9,7 +9,6 @@ from tests.helpers import affected, blame
 from tests.vllm_plugin.harness import CHUNKED, LONG, SHORT, snapshot_of, traced_engine
 from tests.vllm_plugin.test_speculation import (  # noqa: F401 (pytest runs them here too)
     test_a_drafts_fault_is_the_drafts_and_hides_no_other,
-    test_the_target_is_covered_with_several_rows_a_request,
 )
 
 
@@ -26,6 +25,16 @@ def test_healthy_traffic_is_quiet_and_the_gap_is_listed(traced):
     assert traced.run([SHORT, LONG, CHUNKED], max_tokens=6, temperature=0.8, top_p=0.9)[1] == []
     [line] = [each for each in traced.engine.log.splitlines() if "not watching" in each]
     assert "the sampler, where it verifies drafts" in line
+
+
+def test_a_decode_fault_while_the_target_verifies_drafts(traced):
+    fault = Fault("decode", layer=1, min_kv_len=26, draft=False, witness=True, times=1)
+    replies, [incident] = traced.run([SHORT, LONG], fault, max_tokens=8)
+    assert blame(incident) == ("attention.decode", 1, "computed")
+    assert (incident["origin"]["model"], affected(incident)) == ("target", [replies[1].id])
+    [witness], requests = traced.engine.witnesses(), incident["batch"]["requests"]
+    assert [(each["phase"], each["query_len"]) for each in requests] == [("decode", 3)] * 2
+    assert [each["kv_len"] for each in requests] == witness["seq_lens"].tolist()
 
 
 def test_the_other_prefill_kernel(traced):

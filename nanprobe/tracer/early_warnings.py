@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from nanprobe.tracer.step import Step
 _JUMP = 32  # times the largest peak that the site has ever had
 _KNOWN_AFTER = 64  # steps with a peak
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max
+_ZERO_KEY = 1  # the lower half of a peak word is the peak's bits + 1, or 0 if there was none
 _QUIET_SECONDS = 600.0  # for each site and kind
 
 _LINES = {
@@ -39,18 +41,31 @@ class EarlyWarnings:
 
     def examine(self, steps: Sequence[Step], words: NDArray[np.int64]) -> None:
         """`words` are the peak words of steps with no hit, as steps by sites."""
+        # Words order as their peaks do, so the extremes show whether any step needs decoding.
+        top, keys = words.max(0, keepdims=True), words.astype(np.uint32)
+        *found, largest = self._judge(top)
+        if any(each.any() for each in found) or (keys == _ZERO_KEY).any():
+            self._look_closer(steps, words)
+        self._largest = largest[-1]
+        self._steps_seen += np.count_nonzero(keys, axis=0)
+
+    def _judge(self, words: NDArray[np.int64]) -> tuple[NDArray[Any], ...]:
+        """A flag for each kind, and then the largest peak before each step and after the last."""
         peaks = decode_peaks(words)
         is_seen = (peaks >= 0) & (peaks < np.inf) & self._is_judged
         peaks = np.where(is_seen, peaks, 0)
         largest = np.maximum.accumulate(np.vstack([self._largest, peaks]))
         is_known = (self._steps_seen >= _KNOWN_AFTER) & (largest[:-1] > 0)
-        found = (
+        return (
             is_seen & (peaks == 0),
             is_known & (peaks / _JUMP > largest[:-1]),
             (words >> 32 == DTYPES.index(torch.float16)) & (peaks > _FLOAT16_LIMIT / 2),
+            largest,
         )
-        self._largest = largest[-1]
-        self._steps_seen += is_seen.sum(0)
+
+    def _look_closer(self, steps: Sequence[Step], words: NDArray[np.int64]) -> None:
+        *found, largest = self._judge(words)
+        peaks = decode_peaks(words)
         for kind, flags, quiet_until in zip(_LINES, found, self._quiet_until, strict=True):
             for index in np.flatnonzero(flags.any(0) & (quiet_until <= steps[-1].time)).tolist():
                 quiet_until[index] = steps[-1].time + _QUIET_SECONDS

@@ -24,6 +24,11 @@ def serve(served, steps):
         served.tracer.flush(60)
 
 
+def figures(served, copies):
+    """From the first heartbeat that has them all."""
+    return served.worker(lambda w: w["audit"]["audits"] + w["audit"]["skipped"] >= copies)["audit"]
+
+
 def test_the_audit_is_off_unless_asked_for(served):
     served.spoil[1] = torch.neg
     serve(served, 8)
@@ -33,7 +38,7 @@ def test_the_audit_is_off_unless_asked_for(served):
 @audited
 def test_agreement_keeps_only_the_error(served):
     serve(served, 10)
-    audit = served.worker(lambda worker: worker["steps"] == 10)["audit"]
+    audit = figures(served, copies=9)
     assert (audit["audits"], audit["sites"]) == (9, 3)  # the first step shows which sites run
     assert audit["worst_error"] < 1e-5 < audit["worst_tolerance"]
     assert served.incidents() == []
@@ -49,7 +54,7 @@ def test_a_wrong_row_is_a_mismatch_at_its_site_and_not_at_the_next(served):
     assert "relative error reaches 0.5 (output, row 2)" in evidence(incident)
     assert incident["repeats"]["count"] == 2
     assert cli_json("replay", incident["path"])["reference"] == "finite"
-    audit = served.worker(lambda worker: worker["steps"] == 10)["audit"]
+    audit = figures(served, copies=9)
     assert (audit["worst_site"], round(audit["worst_error"], 3)) == ("layers.1", 0.5)
 
 
@@ -63,7 +68,7 @@ def test_a_hit_outranks_the_audit_in_the_same_step(served):
         "complete",
     )
     serve(served, 3)
-    audit = served.worker(lambda worker: worker["steps"] == 5)["audit"]
+    audit = figures(served, copies=4)
     assert (audit["audits"], audit["skipped"]) == (3, 1)
 
 

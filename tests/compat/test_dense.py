@@ -5,15 +5,16 @@ import math
 import pytest
 import torch
 
+from nanprobe.reference import agreement
 from rig import Fault
 from stride_fault import compute_logits_in_fp32
 from tests.compat.release import RELEASE
+from tests.device.harness import same_bits
 from tests.helpers import affected, blame, evidence
-from tests.vllm_plugin.harness import MEDIUM, SHORT, snapshot_of, traced_engine
+from tests.vllm_plugin.harness import LONG, MEDIUM, SHORT, snapshot_of, traced_engine
 from tests.vllm_plugin.sampling import BANNED, NUCLEUS, run
 from tests.vllm_plugin.test_dense_models import (  # noqa: F401 (pytest runs them here too)
     test_a_bad_write,
-    test_an_attention_fault,
     test_healthy_traffic_and_dirty_padding,
     test_the_mlp,
 )
@@ -35,6 +36,20 @@ def traced(model, tmp_path_factory):
 def test_the_runner_is_the_releases_default(traced):
     [runner] = traced.engine.on_workers(lambda worker: type(worker.model_runner).__module__)
     assert runner.endswith("gpu.model_runner" if RELEASE == "0.27" else "gpu_model_runner")
+
+
+@pytest.mark.parametrize(("min_kv_len", "phase"), [(20, "prefill"), (22, "decode")])
+def test_an_attention_fault_keeps_its_pages_in_todays_layout(traced, min_kv_len, phase):
+    fault = Fault("attention", layer=1, min_kv_len=min_kv_len, times=1, witness=True)
+    replies, [incident] = traced.run([SHORT, LONG], fault)
+    assert (blame(incident), affected(incident)) == (("attention", 1, "computed"), [replies[1].id])
+    assert {each["phase"] for each in incident["batch"]["requests"]} == {phase}
+
+    snapshot, [witness] = snapshot_of(incident), traced.engine.witnesses()
+    pages, ids = (snapshot.tensors[name].tensor for name in ("kv_cache", "block_ids"))
+    pages = pages.transpose(1, 2) if snapshot.scalars["slot_axis"] == 2 else pages
+    assert same_bits(pages, torch.cat([witness["k"][ids], witness["v"][ids]], dim=-1))
+    assert agreement.measure(snapshot, list(range(snapshot.live_rows))).agrees
 
 
 def test_a_fault_in_the_top_p_kernel(traced):

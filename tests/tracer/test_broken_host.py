@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import nanprobe
+from nanprobe.incident.workers import read_workers
 from nanprobe.tracer import threads
 from tests.helpers import blame, cli_json, run_cli, wait_until
 from tests.tracer.models import Served, traffic
@@ -146,7 +147,7 @@ def test_on_a_dead_device_the_record_and_timeline_are_still_written(late, caplog
     assert (incident["origin"]["layer"], incident["snapshot"]["state"]) == (1, "none")
     assert (Path(incident["path"]) / "timeline.h5").exists()
     assert len(lines(caplog, "the device failed")) == 1
-    wait_until(lambda: cli_json("status", late.folder)["workers"][0]["state"] == "blind")
+    wait_until(lambda: [each.state for each in read_workers(late.folder)[0]] == ["blind"])
 
 
 def test_on_a_device_that_hangs_they_are_written_before_it_is_asked(late):

@@ -104,6 +104,11 @@ class Record:
     worker: str = ""  # new at every start
     exposure: Exposure = field(default_factory=dict)  # that worker's, up to this step
 
+    @property
+    def is_served_fault(self) -> bool:
+        """Not a capture, nor a case that `minimize` cut down, whose lengths no request had."""
+        return self.cause != "manual" and not self.id.endswith(("-minimized", "-random"))
+
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1, allow_nan=False) + "\n"
 

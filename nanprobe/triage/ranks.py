@@ -80,8 +80,8 @@ def _closest(record: Record, time: float, lists: Iterable[list[_Open]]) -> _Open
 
 
 def earliest(events: Sequence[Event]) -> Event:
-    """Of events that are oldest first. A capture is no fault, so it counts only alone."""
-    return next((each for each in events if each.origin.record.cause != "manual"), events[0])
+    """Of events that are oldest first. A capture or a minimised case comes after any fault."""
+    return next((each for each in events if each.origin.record.is_served_fault), events[0])
 
 
 def _execution_order(record: Record) -> tuple[int, int, bool, int]:

@@ -38,6 +38,7 @@ def test_both_lengths_have_a_boundary_and_the_file_opens_everywhere(output, tmp_
     assert small["original"] == {"requests": 2, "kv_len": 20, "query_len": 20, "padding_rows": 0}
     assert nanprobe.open_incident(output).tensors["v"].stride() == (1024, 256, 1)
     assert "at KV length 13." in cli_json("show", output)["summary"]
+    assert cli_json("triage", output)["groups"] == []  # no request had those lengths
     result = offline.replay(output, prelude=prelude)
     assert result["native"] == "reproduced"
     assert result["reference_details"]["agreement"]["rows_beyond"] == []

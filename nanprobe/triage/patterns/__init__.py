@@ -63,7 +63,7 @@ class Triage:
 def triage(incidents: Sequence[Incident], heartbeats: Iterable[Worker]) -> Triage:
     fleet = gather_fleet((incident.record for incident in incidents), heartbeats)
     alike = defaultdict(list)
-    for event in merge_ranks(each for each in incidents if each.record.cause != "manual"):
+    for event in merge_ranks(each for each in incidents if each.record.is_served_fault):
         record, origin = event.origin.record, event.origin.record.origin
         site = _LAYER.sub("*", origin.site)
         alike[site, origin.kind, origin.backend, origin.model, record.cause].append(event)

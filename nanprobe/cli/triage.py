@@ -34,5 +34,7 @@ def triage(paths: tuple[Path, ...], as_json: bool) -> None:
         common.print_json(report.triage_object(result, found.skipped))
     elif result.groups:
         report.print_triage(result)
+    elif found.incidents:
+        click.echo("Nothing to group: captures and minimised cases are left out.")
     else:
         click.echo(f"No incidents: {common.NOTHING_SEEN}.")

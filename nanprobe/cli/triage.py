@@ -1,6 +1,5 @@
 """`nanprobe triage`."""
 
-import gc
 from pathlib import Path
 
 import click
@@ -22,9 +21,7 @@ def triage(paths: tuple[Path, ...], as_json: bool) -> None:
     from nanprobe.triage import patterns
     from nanprobe.triage.sources import gather_sources
 
-    # Millions of objects are made and none is freed, so collecting is a large part of the time.
-    gc.disable()
-    click.get_current_context().call_on_close(gc.enable)
+    click.get_current_context().with_resource(common.collector_paused())
     # The default folder is missing until a server has used it.
     found, heartbeats = gather_sources(paths or filter(Path.exists, [settings.load().dir]))
     for reason in found.skipped:

@@ -16,7 +16,6 @@ from nanprobe.errors import IncidentError
 from nanprobe.incident import timeline_decoder
 from nanprobe.incident.archive import open_anywhere
 from nanprobe.incident.decoding import too_new
-from nanprobe.incident.files import replacing
 from nanprobe.incident.record import FORMAT_VERSION
 
 Table = dict[str, NDArray[Any]]
@@ -51,11 +50,6 @@ def timeline_bytes(timeline: Timeline) -> bytes:
                 data = column.astype(h5py.string_dtype()) if is_text else column
                 file.create_dataset(f"{group}/{name}", data=data, track_times=False)
     return image.getvalue()
-
-
-def write_timeline(path: Path, timeline: Timeline) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(timeline_bytes(timeline))
 
 
 def read_timeline(path: Path) -> Timeline:

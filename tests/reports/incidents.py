@@ -14,7 +14,7 @@ from nanprobe.incident.container import embedded_record
 from nanprobe.incident.record import Batch, Origin, Request
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import write_snapshot
-from nanprobe.incident.timeline import Timeline, write_timeline
+from nanprobe.incident.timeline import Timeline, timeline_bytes
 from tests.helpers import GOLDEN, run_cli
 
 RECORD = embedded_record(GOLDEN / "snapshot.safetensors")
@@ -29,7 +29,7 @@ def write(folder, record=RECORD, snapshot=None, timeline=None):
     if snapshot:
         write_snapshot(folder / files.SNAPSHOT, snapshot, record)
     if timeline:
-        write_timeline(folder / files.TIMELINE, timeline)
+        (folder / files.TIMELINE).write_bytes(timeline_bytes(timeline))
     return folder
 
 

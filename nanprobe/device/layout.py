@@ -14,7 +14,7 @@ SPACES = 3
 STEP = 0
 ARMED = 1  # the arena is free while this generation exceeds TAKEN
 TAKEN = 2
-MAPPED_SLOTS = 3  # KV slots that have memory behind them
+MAPPED_BLOCKS = 3  # KV blocks that have memory behind them
 FLAGS_AT = 4  # start of one word of flags for each site, at the ledger's end
 TICKET = 5  # while this exceeds SPENT, a wanted site copies its operands though they are healthy
 SPENT = 6
@@ -54,7 +54,8 @@ MARK_IGNORED = 0x20
 
 # One launch: these words, then OPERAND_WORDS for each operand. Scanned operands come first.
 SITE, SPACE, ROW_BASE, EXPECTS_POISON, PAGE_SIZE = range(5)
-VALUES = 5  # integers that the host wants back with the operands
+PAGES_PER_BLOCK = 5  # above 1 where the kernel's pages are smaller than the engine's KV blocks
+VALUES = 6  # integers that the host wants back with the operands
 MAX_VALUES = 4
 COUNT = VALUES + MAX_VALUES
 BUDGET = COUNT + 1  # the arena's size in bytes

@@ -40,11 +40,11 @@ class Buffers:
         step: int,
         generation: int,
         live: Sequence[int],
-        mapped_slots: int = UNLIMITED,
+        mapped_blocks: int = UNLIMITED,
         ticket: int = 0,
     ) -> None:
         """The numbers go by value: a reused pinned source would race with the steps in flight."""
-        ops.begin(self.ledger, [step, generation, mapped_slots, ticket, *live], self.kernels)
+        ops.begin(self.ledger, [step, generation, mapped_blocks, ticket, *live], self.kernels)
 
     def mark(self, space: int, start: int, stop: int, mark: int) -> None:
         """Flag rows for this step, after `begin`."""

@@ -36,6 +36,7 @@ Exits with 1 if the fault reproduces, 0 if not, and 125 if the kernel cannot run
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open

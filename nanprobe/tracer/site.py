@@ -45,6 +45,7 @@ class Site:
     writer: "Site | None" = None  # the write to the KV cache that comes just before this call
     model: str = "target"
     page_size: int = 0
+    pages_per_block: int = 1  # a kernel may read each of the engine's KV blocks as several pages
     index: int = -1
     _buffers: Buffers | None = None
 
@@ -70,5 +71,6 @@ class Site:
             if tensor is not None:
                 given.append(tensor)
                 codes.append(known[name])
-        call = [self.index, self.space, row_base, int(self.expects_poison), self.page_size, *values]
+        call = [self.index, self.space, row_base, int(self.expects_poison)]
+        call += [self.page_size, self.pages_per_block, *values]
         ops.probe(buffers.ledger, buffers.arena, given, codes, call, buffers.kernels)

@@ -56,7 +56,7 @@ class Tracer:
         return list(self.background.shelf.folders)
 
     def begin(
-        self, batch: StepBatch, mapped_slots: int = UNLIMITED, kv_lens: torch.Tensor | None = None
+        self, batch: StepBatch, mapped_blocks: int = UNLIMITED, kv_lens: torch.Tensor | None = None
     ) -> None:
         """Call before each real forward, on the compute stream.
 
@@ -72,7 +72,7 @@ class Tracer:
         if step.ticket or background.arming.has_mutes:
             self._update_flags(step.ticket, page, now)
         ticket = step.ticket.number if step.ticket else 0
-        self._buffers.begin(self._steps, generation, batch.live_rows(), mapped_slots, ticket)
+        self._buffers.begin(self._steps, generation, batch.live_rows(), mapped_blocks, ticket)
         if poisoned := background.examiner.finder.poisoned_rows(batch):
             self._buffers.mark_poisoned(poisoned, page.tensor, page.words)
         if kv_lens is not None:

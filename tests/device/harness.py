@@ -39,8 +39,8 @@ class Bench:
         for index, site in enumerate(self.sites):
             site.bind(index, self.buffers)
 
-    def begin(self, live, step=1, generation=1, mapped_slots=UNLIMITED, ticket=0):
-        self.buffers.begin(step, generation, [live] * layout.SPACES, mapped_slots, ticket)
+    def begin(self, live, step=1, generation=1, mapped_blocks=UNLIMITED, ticket=0):
+        self.buffers.begin(step, generation, [live] * layout.SPACES, mapped_blocks, ticket)
         return self
 
     def flag(self, *flags):

@@ -68,14 +68,19 @@ def confined(reads, writes):
 
 
 @settings(max_examples=30)
-@given(index=indices(), room=st.sampled_from([64, 700, 1500, 1 << 16]))
-def test_garbage_is_recorded_and_never_followed(new_bench, index, room):
+@given(
+    index=indices(),
+    room=st.sampled_from([64, 700, 1500, 1 << 16]),
+    pages_per_block=st.sampled_from([1, 4]),
+)
+def test_garbage_is_recorded_and_never_followed(new_bench, index, room, pages_per_block):
     cache = torch.rand(BLOCKS, PAGE, 16)
     cache[MAPPED:] = UNMAPPED
     dense = {"output": with_nan(torch.rand(3, 2, 4), 1, 1, 0), "k": torch.rand(20, 2, 4)}
     bench = new_bench(arena_bytes=layout.HEADER_BYTES + room)
     bench.sites[0].page_size = PAGE
-    bench.begin(3, mapped_slots=MAPPED * PAGE).buffers.arena.zero_()
+    bench.sites[0].pages_per_block = pages_per_block
+    bench.begin(3, mapped_blocks=MAPPED // pages_per_block).buffers.arena.zero_()
 
     reads = [*dense.values(), *index.values(), cache[:MAPPED]]
     with confined(reads, [bench.buffers.ledger, bench.buffers.arena]) as strays:

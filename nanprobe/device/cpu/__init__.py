@@ -18,7 +18,7 @@ _DTYPE_WORDS = {dtype: index << 32 for index, dtype in enumerate(DTYPES)}
 
 def begin(ledger: torch.Tensor, words: Sequence[int]) -> None:
     book = ledger.numpy()
-    book[layout.STEP], book[layout.ARMED], book[layout.MAPPED_SLOTS] = words[:3]
+    book[layout.STEP], book[layout.ARMED], book[layout.MAPPED_BLOCKS] = words[:3]
     book[layout.TICKET] = words[3]
     book[layout.LIVE : layout.LIVE + layout.SPACES] = words[4:]
     book[layout.LAUNCHES : book[layout.FLAGS_AT]] = 0

@@ -73,7 +73,8 @@ def capture(
 
     request = -1 if scope == layout.ALL else focus.request
     if pages.present:
-        pages_at, used = pages.copy(arena, request, used, int(book[layout.MAPPED_SLOTS]))
+        mapped = int(book[layout.MAPPED_BLOCKS]) * call[layout.PAGES_PER_BLOCK]
+        pages_at, used = pages.copy(arena, request, used, mapped)
         kept[keeps.index(layout.PAGES), layout.KEPT_AT] = pages_at
     header[layout.OUT_USED], header[layout.OUT_LIVE] = used, live
     header[layout.OUT_SCOPE], header[layout.OUT_REQUEST] = scope, request
@@ -135,7 +136,7 @@ class _Pages:
     def copy(self, arena: torch.Tensor, request: int, used: int, mapped: int) -> tuple[int, int]:
         """Returns where the pages start and end."""
         lists = self._blocks(request)
-        valid = range(min(len(self._cache), mapped // self._page_size))
+        valid = range(min(len(self._cache), mapped))
         wanted = list(itertools.chain(*lists))
         room = min(max((arena.nbytes - used - 16) // (self._page_bytes + 8), 0), len(wanted))
         chosen = [block for block in wanted if block in valid]

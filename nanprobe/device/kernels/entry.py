@@ -24,10 +24,10 @@ _CLEARED = tl.constexpr(1024)
 
 @triton.jit
 def begin_kernel(ledger: tl.tensor, words: tl.tuple, fingerprint: tl.constexpr) -> None:
-    """Start a step. `words` are the step, generation, mapped slots, ticket and live rows."""
+    """Start a step. `words` are the step, generation, mapped blocks, ticket and live rows."""
     tl.store(ledger + layout.STEP, untag(words[0]))
     tl.store(ledger + layout.ARMED, untag(words[1]))
-    tl.store(ledger + layout.MAPPED_SLOTS, untag(words[2]))
+    tl.store(ledger + layout.MAPPED_BLOCKS, untag(words[2]))
     tl.store(ledger + layout.TICKET, untag(words[3]))
     for space in tl.static_range(tl.constexpr(layout.SPACES)):
         tl.store(ledger + layout.LIVE + space, untag(words[4 + space]))

@@ -34,8 +34,9 @@ def copy_pages(
     if _is_paged(arena):
         cache, table = _view_of(arena, layout.PAGES), _view_of(arena, layout.TABLE)
         page_bytes, columns = _page_bytes(cache), columns_of(cache)
-        mapped = tl.load(ledger + layout.MAPPED_SLOTS) // tl.load(arena + layout.PAGE_SIZE)
-        blocks = tl.minimum(cache[layout.SIZES], mapped)
+        # Without the first minimum, the product would overflow for a cache with no limit.
+        mapped = tl.minimum(cache[layout.SIZES], tl.load(ledger + layout.MAPPED_BLOCKS))
+        blocks = tl.minimum(cache[layout.SIZES], mapped * tl.load(arena + layout.PAGES_PER_BLOCK))
         wanted = _pages_wanted(arena, request)
         room = clamp((tl.load(arena + layout.BUDGET) - used - 16) // (page_bytes + 8), 0, wanted)
         ids, pages_at = arena + (used >> 3), used + aligned(room * 8)

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from nanprobe.device.ledger import UNLIMITED
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.tracer.step import StepBatch
@@ -25,7 +24,7 @@ def follow_steps(plan: Plan, tracer: Tracer) -> None:
         if plan.is_serving:
             plan.batch = batch
             exact = seq_lens[: len(batch.request_ids)] if is_speculative else None
-            tracer.begin(batch, _mapped_slots(runner), exact)
+            tracer.begin(batch, plan.seams.mapped_blocks(), exact)
 
     def end_unless_sampling_follows() -> None:
         if runner.execute_model_state is None or not is_last_stage:
@@ -43,14 +42,3 @@ def follow_steps(plan: Plan, tracer: Tracer) -> None:
         observe(runner, "pool", always=tracer.end)
     observe(runner, "_dummy_run", before=idle, always=tracer.end)
     observe(runner, "capture_model", before=idle, always=tracer.end)
-
-
-def _mapped_slots(runner: Any) -> int:
-    """An extensible cache reserves more addresses than it maps, so its shape overstates it."""
-    cache = getattr(runner, "extensible_kv_cache", None)
-    if cache is None:
-        return UNLIMITED
-    block_size = min(
-        group.kv_cache_spec.block_size for group in runner.kv_cache_config.kv_cache_groups
-    )
-    return int(cache.num_committed_blocks * block_size)

@@ -22,7 +22,7 @@ def watch(plan: Plan) -> None:
     log.warning("nanprobe: the level deep reads inside fusion patterns, and may slow serving.")
     modules = list(plan.modules())
     runners = {each: found for _, each in modules if (found := moe.runner_of(each)) is not None}
-    opaque = [*runners, *(each for _, each in modules if isinstance(each, AttentionLayerBase))]
+    opaque: list[Any] = [*runners, *(m for _, m in modules if isinstance(m, AttentionLayerBase))]
     inside = {part for each in opaque for part in each.modules()}
     routers = {each.gate for each in runners.values()}
     is_sharded = getattr(plan.config.parallel_config, "use_sequence_parallel_moe", False)

@@ -10,6 +10,7 @@ from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.engines.vllm.older import split_cache
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.runner import Paging
 from nanprobe.numerics.formats import as_integers
 from nanprobe.tracer.site import Site
 
@@ -41,6 +42,7 @@ class LayerCache:
 
     def __init__(self, plan: Plan, path: str, layer: Any) -> None:
         self._runner, self._seams, self._layer = plan.runner, plan.seams, layer
+        self._owner = layer.kv_sharing_target_layer_name or layer.layer_name
         backend = f"{type(layer.impl).__name__}.do_kv_cache_update"
         self.site = plan.add(Site(f"{path}.kv_write", "kv_write", backend, "kv_write", _WRITE))
         self.site.writer = self.site
@@ -66,17 +68,16 @@ class LayerCache:
 
         The indices are the runner's own buffers, since each backend holds them differently.
         """
-        pages, group = self.pages(), self._group
-        block_size, indices = (0, {}) if group is None else self._seams.paged_indices(group)
-        if pages.dim() not in (4, 5) or pages.shape[2] != block_size:
+        pages, paging = self.pages(), self.paging()
+        if paging is None or pages.dim() not in (4, 5) or pages.shape[2] != paging.page_size:
             site.unkept = ("kv_cache",)
             return {}
         ordered = _in_memory_order(pages)
-        site.page_size = pages.shape[2]
+        site.page_size, site.pages_per_block = paging.page_size, paging.pages_per_block
         site.scalars["slot_axis"] = 2 if ordered is pages else 1
         if split_cache.is_present(pages) and site.refine is None:
             split_cache.join_in_snapshots(site, pages)
-        return {"null_block": self.null_block(), "kv_cache": ordered, **indices}
+        return {"null_block": self.null_block(), "kv_cache": ordered, **paging.indices}
 
     def probe_written(self, slots: Tensor, inputs: dict[str, Tensor], row_base: int) -> None:
         """Read back the slots of an MLA cache that these rows went to."""
@@ -92,11 +93,14 @@ class LayerCache:
         extras = {"null_block": self.null_block(), "slot_mapping": slots}
         self.site.probe({"output": written, **inputs, **extras}, row_base)
 
+    def paging(self) -> Paging | None:
+        """Never kept: vLLM builds a cache and its tables for profiling, and then the real ones."""
+        return None if self._group is None else self._seams.paging(self._group, self._owner)
+
     @functools.cached_property
     def _group(self) -> int | None:
-        name = self._layer.kv_sharing_target_layer_name or self._layer.layer_name
         groups = enumerate(self._runner.kv_cache_config.kv_cache_groups)
-        return next((index for index, group in groups if name in group.layer_names), None)
+        return next((index for index, group in groups if self._owner in group.layer_names), None)
 
 
 def _in_memory_order(pages: Tensor) -> Tensor:

@@ -120,6 +120,8 @@ def after_decode(
         return
     site, impl, output = call.sites.decode, layer.impl, result[0]
     site.page_size = kv_c_and_k_pe_cache.shape[1]
+    if paging := call.sites.cache.paging():
+        site.pages_per_block = paging.pages_per_block
     site.scalars = {
         "softmax_scale": impl.scale,
         "bmm1_scale": getattr(impl, "bmm1_scale", None),

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from nanprobe.engines.vllm.older import runner_early_v2, runner_v1
-from nanprobe.engines.vllm.runner import RunnerSeams
+from nanprobe.engines.vllm.older.runners import seams_of
 from nanprobe.incident.record import Unwatched
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import StepBatch
@@ -16,7 +15,7 @@ from nanprobe.tracer.step import StepBatch
 class Plan:
     def __init__(self, worker: Any) -> None:
         self.runner, self.config = worker.model_runner, worker.vllm_config
-        self.seams = _seams_of(self.runner)
+        self.seams = seams_of(self.runner)
         self.model: nn.Module = worker.get_model()
         self.sites: list[Site] = []
         self.gaps: list[Unwatched] = []
@@ -53,11 +52,3 @@ class Plan:
             language = self.runner.get_model().get_language_model()
         inside = set(language.modules())
         return ((path, module) for path, module in self.model.named_modules() if module in inside)
-
-
-def _seams_of(runner: Any) -> RunnerSeams:
-    if runner_v1.is_present(runner):
-        return runner_v1.RunnerV1(runner)
-    if runner_early_v2.is_present(runner):
-        return runner_early_v2.EarlyRunnerV2(runner)
-    return RunnerSeams(runner)

@@ -5,11 +5,13 @@ subclasses, in `older`.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from nanprobe.device.ledger import UNLIMITED
 from nanprobe.engines.vllm.blocks import BlockOwners
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.errors import NanprobeError
@@ -18,6 +20,15 @@ from nanprobe.tracer.step import StepBatch
 # Gets a step's batch, and each request's length as the device has it.
 OnStep = Callable[[StepBatch, Tensor], None]
 OnLogits = Callable[[Tensor, Tensor], None]  # the logits, and the hidden states behind them
+
+
+@dataclass(frozen=True)
+class Paging:
+    """How a layer's attention kernel finds each request's pages in the KV cache."""
+
+    page_size: int
+    indices: dict[str, Tensor]  # the runner's own buffers, which every step fills in place
+    pages_per_block: int = 1
 
 
 class RunnerSeams:
@@ -72,14 +83,24 @@ class RunnerSeams:
         # Not `compute_logits`: prompt logprobs call that again, on other rows.
         observe(self.runner.model_state, "compute_sample_logits", after=probe)
 
-    def paged_indices(self, group: int) -> tuple[int, dict[str, Tensor]]:
-        """For a group of layers, the block size and the buffers that say whose each block is."""
+    def mapped_blocks(self) -> int:
+        """The KV blocks that can be read. An extensible cache's shape has room for more."""
+        cache = getattr(self.runner, "extensible_kv_cache", None)  # which earlier releases lack
+        return UNLIMITED if cache is None else cache.num_committed_blocks
+
+    def paging(self, group: int, layer_name: str) -> Paging:
+        """`group` is the index of the layer's KV cache group."""
         tables, buffers = self.runner.block_tables, self.runner.input_buffers
-        return tables.block_sizes[group], {
-            "block_table": tables.input_block_tables[group],
-            "seq_lens": buffers.seq_lens,
-            "query_start_loc": buffers.query_start_loc,
-        }
+        lengths = {"seq_lens": buffers.seq_lens, "query_start_loc": buffers.query_start_loc}
+        block_size = tables.block_sizes[group]
+        # A backend that cannot take blocks this large gets a table of its own, of smaller pages.
+        for each in self.runner.attn_groups[group]:
+            if each.kernel_block_size and layer_name in each.layer_names:
+                assert each.kernel_block_table is not None
+                split = each.kernel_block_stride or block_size // each.kernel_block_size
+                indices = {"block_table": each.kernel_block_table[0], **lengths}
+                return Paging(each.kernel_block_size, indices, split)
+        return Paging(block_size, {"block_table": tables.input_block_tables[group], **lengths})
 
 
 def _describe(batch: Any, shape: Any) -> StepBatch:

@@ -1,5 +1,7 @@
 """Ordinary paged attention, by vLLM's Triton kernel or FlashAttention."""
 
+from typing import Any
+
 import torch
 
 from nanprobe.incident.snapshot import Snapshot
@@ -44,7 +46,7 @@ def triton_attn(
     q_scale: float,
     k_scale: float,
     v_scale: float,
-    **arguments: object,
+    **arguments: Any,
 ) -> dict[str, torch.Tensor]:
     from vllm.v1.attention.ops import triton_unified_attention as module
 
@@ -88,7 +90,7 @@ def flash_attn_paged(
     k_scale: float,
     v_scale: float,
     sinks: torch.Tensor | None = None,
-    **arguments: object,
+    **arguments: Any,
 ) -> dict[str, torch.Tensor]:
     from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
     from vllm.vllm_flash_attn import flash_attn_varlen_func
@@ -98,6 +100,7 @@ def flash_attn_paged(
         ones = torch.ones(len(seq_lens), k.shape[2], device=q.device)
         scales = {"q_descale": q_scale, "k_descale": k_scale, "v_descale": v_scale}
         arguments |= {name: ones * scale for name, scale in scales.items()}
+    arguments["fa_version"] = get_flash_attn_version(head_size=q.shape[2])  # not in a snapshot
     flash_attn_varlen_func(
         q=q,
         k=k,
@@ -107,7 +110,6 @@ def flash_attn_paged(
         seqused_k=seq_lens,
         window_size=[window - 1, 0] if window else [-1, -1],
         s_aux=sinks,
-        fa_version=get_flash_attn_version(head_size=q.shape[2]),  # a snapshot does not say
         **arguments,
     )
     return {"output": out}

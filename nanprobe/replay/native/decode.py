@@ -1,5 +1,7 @@
 """MLA decode, by FlashInfer's kernel or vLLM's Triton one."""
 
+from typing import Any
+
 import torch
 
 from nanprobe.incident.snapshot import Saved, Snapshot
@@ -52,7 +54,7 @@ def flashinfer_mla(
     kv_lora_rank: int,
     query_start_loc: torch.Tensor | None = None,
     max_q_len: int = 1,
-    **arguments: object,
+    **arguments: Any,
 ) -> dict[str, torch.Tensor]:
     import inspect
 
@@ -103,7 +105,7 @@ def triton_mla(
     max_seq_len: int,
     softmax_scale: float,
     k_scale: float,
-    **arguments: object,
+    **arguments: Any,
 ) -> dict[str, torch.Tensor]:
     import inspect
 

@@ -4,6 +4,8 @@ The weights and folded scales go to FlashInfer as they lay in memory. The instal
 code never sees them, so its conventions do not matter.
 """
 
+from typing import Any
+
 import torch
 
 from nanprobe.incident.snapshot import Saved, Snapshot
@@ -128,7 +130,7 @@ def trtllm_nvfp4(
     input_scale: torch.Tensor,
     gemm1_weights_scale: torch.Tensor,
     gemm2_weights_scale: torch.Tensor,
-    **arguments: object,
+    **arguments: Any,
 ) -> dict[str, torch.Tensor]:
     from flashinfer import fused_moe
     from vllm._custom_ops import scaled_fp4_quant

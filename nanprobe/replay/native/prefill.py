@@ -1,6 +1,7 @@
 """MLA prefill, by FlashAttention or TRT-LLM's ragged kernel, and the merge of its results."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -63,7 +64,7 @@ def flash_attn(
     out: torch.Tensor,
     return_lse: bool,
     pad_v: bool,
-    **arguments: object,
+    **arguments: Any,
 ) -> dict[str, torch.Tensor]:
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
@@ -129,7 +130,7 @@ def merge_call(snapshot: Snapshot, _: Release) -> Call:
     return call
 
 
-def merge(**operands: torch.Tensor) -> dict[str, torch.Tensor]:
+def merge(**operands: Any) -> dict[str, torch.Tensor]:
     from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
     merge_attn_states(**operands)

@@ -73,7 +73,7 @@ def adapt_to_interpreter() -> None:
     from triton.runtime import interpreter
     from vllm.v1.sample.ops import topk_topp_triton
 
-    topk_topp_triton.num_compute_units = lambda *_: 2
+    topk_topp_triton.num_compute_units = lambda *_: 2  # type: ignore[assignment]
     patch = interpreter._patch_lang_core
 
     class Row(int):  # compiled, the variable of a `tl.range` loop is a tensor

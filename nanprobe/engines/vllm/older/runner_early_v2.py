@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from nanprobe.engines.vllm.patching import observe
-from nanprobe.engines.vllm.runner import OnLogits, RunnerSeams
+from nanprobe.engines.vllm.runner import OnLogits, Paging, RunnerSeams
 from nanprobe.errors import NanprobeError
 
 
@@ -30,6 +30,17 @@ class EarlyRunnerV2(RunnerSeams):
 
     def _graph_shape(self, *arguments: Any) -> Any:
         return arguments[1]
+
+    def paging(self, group: int, layer_name: str) -> Paging:
+        """The runner's own table is already one of the kernel's pages."""
+        tables, buffers = self.runner.block_tables, self.runner.input_buffers
+        indices = {
+            "block_table": tables.input_block_tables[group],
+            "seq_lens": buffers.seq_lens,
+            "query_start_loc": buffers.query_start_loc,
+        }
+        page_size = tables.kernel_block_sizes[group]
+        return Paging(page_size, indices, tables.block_sizes[group] // page_size)
 
     def on_embeddings(self, probe: Callable[[Tensor | None], None]) -> None:
         for name in ("get_mm_embeddings", "dummy_inputs_embeds"):

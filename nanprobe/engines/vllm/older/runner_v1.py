@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nanprobe.engines.vllm.blocks import Blocks, holding
 from nanprobe.engines.vllm.patching import observe
-from nanprobe.engines.vllm.runner import OnLogits, OnStep, RunnerSeams
+from nanprobe.engines.vllm.runner import OnLogits, OnStep, Paging, RunnerSeams
 from nanprobe.tracer.step import StepBatch
 
 
@@ -78,13 +78,14 @@ class RunnerV1(RunnerSeams):
 
         observe(self.runner, "execute_model", after=executed)
 
-    def paged_indices(self, group: int) -> tuple[int, dict[str, Tensor]]:
+    def paging(self, group: int, layer_name: str) -> Paging:
         table = self.runner.input_batch.block_table[group]
-        return table.block_size, {
+        indices = {
             "block_table": table.block_table.gpu,
             "seq_lens": seq_lens(self.runner),
             "query_start_loc": self.runner.query_start_loc.gpu,
         }
+        return Paging(table.block_size, indices)
 
 
 def _describe(runner: Any, drafts: Sequence[int] | None, graph_mode: Any, shape: Any) -> StepBatch:

@@ -1,9 +1,10 @@
-# Prometheus rules for the metrics that nanprobe adds to vLLM's own /metrics.
+# Prometheus rules for the metrics that nanprobe adds to vLLM's own /metrics, or that
+# `nanprobe status --prometheus` prints. Only the latter have the label `server`.
 groups:
   - name: nanprobe
     rules:
       - alert: NanprobeIncident
-        expr: sum by (job, instance, cause) (increase(nanprobe_incidents_total{cause!="manual"}[15m])) > 0
+        expr: sum by (job, instance, server, cause) (increase(nanprobe_incidents_total{cause!="manual"}[15m])) > 0
         labels:
           severity: critical
         annotations:
@@ -11,7 +12,7 @@ groups:
           description: Run `nanprobe show` on its incident folder.
 
       - alert: NanprobeFaultRecurs
-        expr: sum by (job, instance) (increase(nanprobe_repeats_total[15m])) > 0
+        expr: sum by (job, instance, server) (increase(nanprobe_repeats_total[15m])) > 0
         labels:
           severity: warning
         annotations:
@@ -19,7 +20,11 @@ groups:
           description: Run `nanprobe triage` on its incident folder.
 
       - alert: NanprobeBlind
-        expr: nanprobe_state{state=~"blind|silent"} == 1 or nanprobe_workers == 0
+        # An old heartbeat in a state other than silent means that a textfile is no longer rewritten.
+        expr: >-
+          nanprobe_state{state=~"blind|silent"} == 1
+          or ignoring (state) time() - nanprobe_heartbeat_timestamp_seconds > 300
+          or nanprobe_workers == 0
         for: 10m
         labels:
           severity: warning
@@ -28,7 +33,7 @@ groups:
           description: Look for lines that start with `nanprobe:` in the server's log.
 
       - alert: NanprobeLeftPaused
-        expr: max by (job, instance) (nanprobe_state{state="paused"}) == 1
+        expr: max by (job, instance, server) (nanprobe_state{state="paused"}) == 1
         for: 6h
         labels:
           severity: info
@@ -38,8 +43,8 @@ groups:
 
       - alert: NanprobeFolderFull
         expr: >-
-          max by (job, instance) (nanprobe_disk_used_bytes / nanprobe_disk_quota_bytes) > 0.8
-          or max by (job, instance) (delta(nanprobe_unwritten_incidents[1h])) > 0
+          max by (job, instance, server) (nanprobe_disk_used_bytes / nanprobe_disk_quota_bytes) > 0.8
+          or max by (job, instance, server) (delta(nanprobe_unwritten_incidents[1h])) > 0
         labels:
           severity: warning
         annotations:
@@ -47,7 +52,7 @@ groups:
           description: Move old incidents away, or raise `disk_quota`.
 
       - alert: NanprobeEarlyWarning
-        expr: sum by (job, instance, kind) (increase(nanprobe_early_warnings_total[1h])) > 0
+        expr: sum by (job, instance, server, kind) (increase(nanprobe_early_warnings_total[1h])) > 0
         labels:
           severity: info
         annotations:

@@ -12,7 +12,6 @@ from nanprobe.incident.orders import read_orders
 from nanprobe.incident.workers import Worker
 from nanprobe.reports.status import print_status
 
-_RECENT_SECONDS = 24 * 3600
 _INTERNAL = ("exposure", "answers", "is_writing")
 
 
@@ -20,13 +19,20 @@ _INTERNAL = ("exposure", "answers", "is_writing")
 @common.path_argument
 @click.option("--all", "show_all", is_flag=True, help="Also list the workers of earlier runs.")
 @common.json_option
-def status(path: Path | None, show_all: bool, as_json: bool) -> None:
+@click.option("--prometheus", is_flag=True, help="Print the metrics, in Prometheus's text format.")
+def status(path: Path | None, show_all: bool, as_json: bool, prometheus: bool) -> None:
     """Show the workers that write to an incident folder."""
+    if prometheus and (show_all or as_json):
+        other = "--all" if show_all else "--json"
+        raise click.UsageError(f"--prometheus does not go with {other}. Leave one of them out.")
     directory, now = live.incident_folder(path), time.time()
     workers = live.workers_in(directory, tell_skipped=True)
-    if not show_all:
-        recent = (each for each in workers if now - each.heartbeat < _RECENT_SECONDS)
-        workers = [each for each in recent if each.state != "stopped"]
+    if prometheus:
+        from nanprobe.reports.prometheus import render  # its client would slow every command
+
+        click.echo(render(workers, now), nl=False)
+        return
+    workers = [each for each in workers if show_all or each.is_listed(now)]
     try:
         is_paused = read_orders(directory).is_paused
     except OSError:

@@ -14,6 +14,7 @@ WORKERS = ".workers"  # in the incident folder; each file in it is a worker's id
 STATES = ("starting", "armed", "paused", "blind", "silent", "stopped")
 HEARTBEAT_SECONDS = 5
 _SILENT_SECONDS = 60  # leaves room for a slow disk, and for clocks that differ
+_LISTED_SECONDS = 24 * 3600
 _MAX_BYTES = 1 << 20
 
 
@@ -67,6 +68,10 @@ class Worker:
         """A worker that was killed, or whose disk hangs, cannot say so itself."""
         is_silent = self.state != "stopped" and now - self.heartbeat > _SILENT_SECONDS
         return "silent" if is_silent else self.state
+
+    def is_listed(self, now: float) -> bool:
+        """The others belong to earlier runs."""
+        return self.state != "stopped" and now - self.heartbeat < _LISTED_SECONDS
 
 
 def worker_path(directory: Path, worker_id: str) -> Path:

@@ -26,6 +26,7 @@ def running(model, tmp_path_factory):
 @pytest.fixture
 def engine(running):
     running.plant()
+    assert running.on_llm(lambda llm: llm.reset_prefix_cache())
     return running
 
 

@@ -27,11 +27,18 @@ def smollm2(folder):
 
 
 @pytest.mark.parametrize(
-    ("make", "served_by"), [(qwen3, "Qwen3ForCausalLM"), (smollm2, "TransformersForCausalLM")]
+    ("make", "gpu", "served_by", "query", "lengths"),
+    [
+        (qwen3, "B200", "Qwen3ForCausalLM", "query", "seq_lens"),
+        (smollm2, "H200", "TransformersForCausalLM", "q", "seqused_k"),
+    ],
+    ids=["FLASHINFER", "FLASH_ATTN"],
 )
-def test_a_dense_model_matches_transformers_and_takes_a_fault(tmp_path, make, served_by):
+def test_a_dense_model_matches_transformers_and_takes_a_fault(
+    tmp_path, make, gpu, served_by, query, lengths
+):
     model = make(tmp_path / "model")
-    options = {"dtype": "float16", "enable_prefix_caching": True, "max_num_batched_tokens": 96}
+    options = {"dtype": "float16", "gpu": gpu, "max_num_batched_tokens": 96}
     with Engine(model, tmp_path / "engine", **options) as engine:
         assert engine.on_workers(lambda worker: type(worker.get_model()).__name__) == [served_by]
         (reply,) = engine.generate([PROMPT], max_tokens=2, logprobs=0)
@@ -40,7 +47,7 @@ def test_a_dense_model_matches_transformers_and_takes_a_fault(tmp_path, make, se
         (witness,) = engine.witnesses()
     assert (spoiled.token_ids, witness["layer"]) == ([0], 1)
     # The first 64 tokens came from the prefix cache.
-    assert (len(witness["q"]), witness["seqused_k"].tolist()) == (6, [70])
+    assert (len(witness[query]), witness[lengths].tolist()) == (6, [70])
 
     reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():

@@ -14,8 +14,10 @@ def test_importing_the_rig_leaves_vllm_and_nanprobe_alone():
 
 def test_the_platform_is_on_only_inside_an_engine(monkeypatch, tmp_path):
     assert environment.platform_plugin() is None
-    monkeypatch.setenv(environment.FOLDER, str(tmp_path))
-    assert environment.platform_plugin() == "rig.inside.platform.RigPlatform"
+    code = "from rig.environment import platform_plugin; print(platform_plugin())"
+    env = environment.child_environment(tmp_path, None, {environment.GPU: "B200"})
+    printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert printed.strip() == "rig.inside.platform.RigPlatform"
 
 
 def test_an_engine_inherits_no_tracing_and_no_proxy(monkeypatch, tmp_path):

@@ -33,7 +33,6 @@ def running(model, backends, tmp_path_factory):
         faults=[Fault("cache_write", layer=1, rows="padding", during="warm_up")],
         dtype="float16",
         speculative_config=MTP,
-        enable_prefix_caching=True,
         attention_config=BACKENDS[backends],
     ) as engine:
         yield engine, engine.on_workers(layers_with_a_bad_null_block)

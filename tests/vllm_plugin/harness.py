@@ -68,6 +68,8 @@ class Traced:
         self.engine.on_workers(fill)
 
     def clear(self):
+        """Forgets the incidents, and the cached prefixes that their faults may have spoilt."""
+        assert self.engine.on_llm(lambda llm: llm.reset_prefix_cache())
         for child in self.folder.glob("*-step*"):
             shutil.rmtree(child)
 

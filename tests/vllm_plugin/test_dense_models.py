@@ -14,19 +14,22 @@ from tests.vllm_plugin import healthy
 from tests.vllm_plugin.harness import LONG, SHORT, snapshot_of, traced_engine
 
 
-@pytest.fixture(scope="module", params=["SmolLM2", "qwen3"])
+# The first two are the defaults of an H200 and of a B200.
+@pytest.fixture(scope="module", params=["FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"])
 def traced(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    if request.param == "SmolLM2":
+    if request.param == "FLASH_ATTN":
         files = ["*.json", "model.safetensors"]
         model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
-        options = {}
+        options = {"gpu": "H200"}
     else:
         model = as_qwen3(checkpoint("dense", folder / "model"))
         fault = Fault("cache_write", layer=2, rows="padding", during="warm_up")
         options = {"mode": "breakable", "faults": [fault]}
+    if request.param == "TRITON_ATTN":
+        options["attention_config"] = {"backend": "TRITON_ATTN"}
     with traced_engine(model, folder, **options) as traced:
-        traced.name, traced.at_start = request.param, traced.incidents()
+        traced.backend, traced.at_start = request.param, traced.incidents()
         yield traced
 
 
@@ -37,7 +40,7 @@ def _empty_cache(traced):
 
 def test_the_null_block_is_checked_after_warm_up(traced):
     found = [(blame(each)[:2], each["batch"]["purpose"]) for each in traced.at_start]
-    assert found == ([(("kv_write", 2), "warm_up")] if traced.name == "qwen3" else [])
+    assert found == ([] if traced.backend == "FLASH_ATTN" else [(("kv_write", 2), "warm_up")])
 
 
 def test_healthy_traffic_and_dirty_padding(traced):
@@ -57,7 +60,7 @@ def test_an_attention_fault(traced, min_kv_len, phase):
     replies, [incident] = traced.run([SHORT, LONG], fault)
     assert (blame(incident), incident["origin"]["backend"]) == (
         ("attention", 1, "computed"),
-        "TRITON_ATTN",
+        traced.backend,
     )
     assert affected(incident) == [replies[1].id]
     assert {each["phase"] for each in incident["batch"]["requests"]} == {phase}
@@ -68,9 +71,11 @@ def test_an_attention_fault(traced, min_kv_len, phase):
     keys, values = pages.split(snapshot.scalars["head_size"], -1)
     assert same_bits(keys, witness["k"][ids])
     assert same_bits(values, witness["v"][ids])
-    assert same_bits(snapshot.tensors["q"].tensor[: len(witness["q"])], witness["q"])
+    query = witness["query" if traced.backend == "FLASHINFER" else "q"]
+    assert same_bits(snapshot.tensors["q"].tensor[: len(query)], query)
     assert compared(snapshot).agreement.error < 0.005
-    assert offline.kernel_agrees(incident["path"])
+    if traced.backend != "FLASHINFER":  # which replay cannot call
+        assert offline.kernel_agrees(incident["path"])
 
 
 def test_a_bad_write(traced):

@@ -42,6 +42,22 @@ def test_vllm_really_runs_in_that_mode(traced, mode):
     assert traced.engine.on_workers(seen) == [(is_compiled, mode == "breakable")]
 
 
+def test_the_defaults_of_a_cuda_server_are_on(traced):
+    def seen(worker):
+        from vllm.platforms import current_platform
+
+        config, cache = worker.vllm_config, worker.model_runner.extensible_kv_cache
+        return {
+            "cuda": current_platform.is_cuda(),
+            "extensible cache": 0 < cache.num_committed_blocks < cache.capacity_blocks,
+            "prefix caching": config.cache_config.enable_prefix_caching,
+            "async scheduling": config.scheduler_config.async_scheduling,
+        }
+
+    [found] = traced.engine.on_workers(seen)
+    assert found == dict.fromkeys(found, True)
+
+
 def test_tokens_and_logprobs_are_those_of_an_untraced_engine(traced, engines, mode):
     assert engines.served(mode, "1") == engines.served(mode, "0")
 
@@ -85,6 +101,23 @@ def test_a_decode_fault_is_kept_bit_for_bit(traced, mode):
     query = witness["query"].flatten(0, -3)
     assert same_bits(kept["query_nope"], query[..., :512])
     assert same_bits(kept["query_rope"], query[..., 512:])
+
+
+def test_a_table_entry_that_points_at_unmapped_memory_is_not_followed(traced, mode):
+    """Only a full graph holds a view of the cache's unmapped end. Reading it kills the worker."""
+    faults = Fault("decode", layer=2), Fault("decode", layer=2, defect="overwrites_table")
+    _, [incident] = traced.run([SHORT], *faults, max_tokens=2)
+    assert blame(incident)[:2] == ("attention.decode", 2)
+
+    kept = snapshot_of(incident).tensors
+    block = int(kept["block_table"].tensor[0, 0])
+    [mapped] = traced.engine.on_workers(
+        lambda worker: worker.model_runner.extensible_kv_cache.num_committed_blocks
+    )
+    is_unmapped = DECODE_GRAPH.get(mode) == "full"
+    assert (block > 2 * mapped) if is_unmapped else (block == mapped - 1)
+    assert (block in kept["block_ids"].tensor) != is_unmapped
+    assert ("outside the mapped cache" in evidence(incident)) == is_unmapped
 
 
 def test_a_prefill_fault_blames_its_request_alone(traced):

@@ -21,20 +21,21 @@ def traced(tmp_path_factory):
     folder = tmp_path_factory.mktemp("backends")
     model = checkpoint("moe", folder / "model", edit=spoil_one_embedding)
     backends = {"mla_prefill_backend": "TRTLLM_RAGGED", "backend": "TRITON_MLA"}
-    options = {"enable_prefix_caching": True, "enable_prompt_embeds": True}
-    with traced_engine(model, folder, attention_config=backends, **options) as traced:
+    with traced_engine(
+        model, folder, attention_config=backends, enable_prompt_embeds=True
+    ) as traced:
         yield traced
 
 
 @pytest.fixture(autouse=True)
 def _empty_cache(traced):
-    traced.engine.on_llm(lambda llm: llm.reset_prefix_cache())
     traced.fill_cache(0)
 
 
 def test_healthy_traffic_with_a_shared_prefix(traced):
-    for _ in range(2):
-        assert traced.run([CHUNKED, SHORT])[1] == []
+    assert traced.run([CHUNKED, SHORT])[1] == []
+    traced.engine.generate([CHUNKED, SHORT])
+    assert traced.incidents() == []
     assert " 0 unwatched" in traced.engine.log
 
 

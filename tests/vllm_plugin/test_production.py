@@ -27,7 +27,7 @@ SECRET = "hf_" + "planted" * 4
 def production(model, tmp_path_factory):
     """Has had a fault in rank 1's decode kernel. `first` is the folder as it was after that."""
     folder = tmp_path_factory.mktemp("production")
-    options = {"tensor_parallel_size": 2, "kv_cache_dtype": "fp8", "async_scheduling": True}
+    options = {"tensor_parallel_size": 2, "kv_cache_dtype": "fp8"}
     options |= {"mode": "full", "cache": folder / "cache", "env": {"PLANTED_TOKEN": SECRET}}
     with serve(model("kimi"), folder, **options) as server:
         server.plant(Fault("decode", layer=1, rank=1, min_kv_len=22))

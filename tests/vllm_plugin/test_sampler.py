@@ -168,18 +168,10 @@ def test_an_unfinished_prefill_is_not_blamed_until_it_samples(traced, before):
 
 
 def test_the_fused_sampler_is_watched_up_to_its_input(traced):
-    def fuse(worker, wanted):
-        from vllm.v1.worker.gpu.sample import sampler
-
-        # The rig never reaches FlashInfer's kernel otherwise, so it need not be put back.
-        sampler.flashinfer_sample = lambda logits, k, p: logits.argmax(-1)
-        worker.model_runner.sampler.use_flashinfer = wanted
-
-    traced.engine.on_workers(fuse, True)
-    try:
-        _, [incident] = run(traced, [(SHORT, {**BANNED, "temperature": 0.8, "top_p": 0.5})])
-    finally:
-        traced.engine.on_workers(fuse, False)
+    [before] = traced.engine.stats()
+    _, [incident] = run(traced, [(SHORT, {**BANNED, "temperature": 0.8, "top_p": 0.5})])
+    [after] = traced.engine.stats()
+    assert (after["calls"] - before["calls"])["fused_sampler"] == 1
     assert blame(incident) == ("sampler.bad_words", None, "empty_row")
     assert sampler_launches(traced) == ["sampler.processors"]
 

@@ -43,6 +43,7 @@ class Engine(EngineProcess):
         folder: Path | str,
         *,
         mode: str = "eager",
+        gpu: str = "B200",
         env: Mapping[str, str] | None = None,
         faults: Iterable[Fault] = (),
         cache: Path | None = None,
@@ -60,6 +61,7 @@ class Engine(EngineProcess):
             cache=cache,
             fake_requests=fake_requests,
             timeout=timeout,
+            gpu=gpu,
         )
         self._connection: Connection[Any, Any] | None = None
 

@@ -1,16 +1,20 @@
 """The environment variables of an engine on the rig, and the switch that reads them."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
+from rig.gpus import GPUS, Gpu
 from rig.libcuda import build_stub
 
 FOLDER = "RIG_FOLDER"
 LIBCUDA = "RIG_LIBCUDA"
 FAKE_REQUESTS = "RIG_FAKE_REQUESTS"
 BUILD = "RIG_BUILD"
+GPU = "RIG_GPU"
 
 _FIXED = {
     # The runner's and the sampler's own Triton kernels run, in the interpreter.
@@ -31,7 +35,19 @@ _FIXED = {
 
 def platform_plugin() -> str | None:
     """vLLM's entry point. Outside an engine that the rig launched, the rig does nothing."""
-    return "rig.inside.platform.RigPlatform" if os.environ.get(FOLDER) else None
+    if not os.environ.get(FOLDER):
+        return None
+    # vLLM's C extensions link against the driver, and its CUDA platform imports them.
+    ctypes.CDLL(os.environ[LIBCUDA])
+    if not find_spec("vllm.utils.vmm_driver"):
+        return "rig.inside.older.platform.OlderPlatform"
+    os.environ.update(gpu().flashinfer_variables())
+    return "rig.inside.platform.RigPlatform"
+
+
+def gpu() -> Gpu:
+    """The GPU that this engine passes for."""
+    return GPUS[os.environ[GPU]]
 
 
 def child_environment(

@@ -25,10 +25,6 @@ _DEFAULTS = {
     # The profile run is this long, and at 8,000 tokens it adds seconds to every start.
     "max_num_batched_tokens": 512,
     "max_num_seqs": 8,
-    # Naming the size skips vLLM's measurement of GPU memory.
-    "kv_cache_memory_bytes": 64 << 20,
-    # Otherwise a prompt sent twice would take a different path the second time.
-    "enable_prefix_caching": False,
 }
 
 
@@ -45,8 +41,6 @@ def engine_options(model: Path, mode: str, overrides: Mapping[str, Any]) -> dict
     config = json.loads((model / "config.json").read_text())
     if "vision_config" in config:
         options["language_model_only"] = True
-    if "speculative_config" in overrides:
-        options["kv_cache_memory_bytes"] *= 2  # the draft's layer has a cache too
     positions = config.get("max_position_embeddings", options["max_model_len"])
     if positions < options["max_model_len"]:
         options["max_model_len"] = min(positions, _PUBLISHED_MODEL_LEN)

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from rig.environment import FAKE_REQUESTS, child_environment
+from rig.environment import FAKE_REQUESTS, GPU, child_environment
 from rig.faults import Fault, FaultFolder
+from rig.gpus import GPUS
 
 _LOG_TAIL_LINES = 80
 _GRACE_SECONDS = 15
@@ -33,12 +34,15 @@ class EngineProcess(ABC):
         cache: Path | None,
         fake_requests: bool,
         timeout: float,
+        gpu: str = "B200",
     ) -> None:
+        if gpu not in GPUS:
+            raise ValueError(f"gpu is {gpu!r}; choose from {tuple(GPUS)}")
         self.folder = Path(folder).resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.log_path = self.folder / "engine.log"
         self._timeout = timeout
-        overrides = {FAKE_REQUESTS: "1" if fake_requests else "", **(env or {})}
+        overrides = {GPU: gpu, FAKE_REQUESTS: "1" if fake_requests else "", **(env or {})}
         self._environment = child_environment(self.folder, cache, overrides)
         self._faults = FaultFolder(self.folder)
         self.plant(*faults)

@@ -32,6 +32,7 @@ class Server(EngineProcess):
         folder: Path | str,
         *,
         mode: str = "eager",
+        gpu: str = "B200",
         env: Mapping[str, str] | None = None,
         faults: Iterable[Fault] = (),
         args: Sequence[str] = (),
@@ -55,6 +56,7 @@ class Server(EngineProcess):
             cache=cache,
             fake_requests=fake_requests,
             timeout=timeout,
+            gpu=gpu,
         )
 
     def complete(

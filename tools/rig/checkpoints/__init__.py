@@ -10,7 +10,7 @@ from torch import Tensor
 from rig.checkpoints import configs, formats, weights
 from rig.checkpoints.tokenizer import write_tokenizer
 
-KINDS = ("moe", "nvfp4", "kimi", "mixed", "modelopt", "dense")
+KINDS = ("moe", "nvfp4", "kimi", "kimi_int4", "mixed", "modelopt", "dense")
 
 
 def checkpoint(
@@ -19,8 +19,8 @@ def checkpoint(
     """Writes a model into `folder` and returns it. `edit` may change the weights in place.
 
     "moe" is a DeepSeek-V3 whose routed experts hold the values that "nvfp4" stores quantised.
-    "kimi" is "nvfp4" inside the Kimi-K2.5 wrapper. "mixed" has another format in each layer;
-    with its six layers, the default KV cache holds a `max_model_len` of 9,600 at most.
+    "kimi" is "nvfp4" inside the Kimi-K2.5 wrapper, and "kimi_int4" has INT4 experts there.
+    "mixed" has another format in each of its six layers.
     "modelopt" has its routed experts and its dense MLP in ModelOpt's NVFP4. "dense" is a Llama.
     """
     if kind == "moe":
@@ -28,9 +28,9 @@ def checkpoint(
     elif kind == "nvfp4":
         config, tensors = configs.DEEPSEEK_NVFP4, _with_experts(formats.compressed_nvfp4)
     elif kind == "kimi":
-        text_model = _with_experts(formats.compressed_nvfp4)
-        config = configs.KIMI
-        tensors = {f"language_model.{name}": tensor for name, tensor in text_model.items()}
+        config, tensors = configs.KIMI, _wrapped(_with_experts(formats.compressed_nvfp4))
+    elif kind == "kimi_int4":
+        config, tensors = configs.KIMI_INT4, _wrapped(_with_experts(formats.int4))
     elif kind == "mixed":
         config = configs.DEEPSEEK_MIXED
         tensors = weights.deepseek(configs.MIXED_LAYERS, configs.MIXED_BLOCKS)
@@ -48,10 +48,14 @@ def checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    if kind == "kimi":
+    if "vision_config" in config:
         (folder / "preprocessor_config.json").write_text(json.dumps(configs.KIMI_PREPROCESSOR))
     write_tokenizer(folder, configs.VOCABULARY)
     return folder
+
+
+def _wrapped(text_model: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"language_model.{name}": tensor for name, tensor in text_model.items()}
 
 
 def _with_experts(form: formats.Format, dense: formats.Format = formats.plain) -> dict[str, Tensor]:

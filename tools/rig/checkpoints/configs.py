@@ -141,6 +141,11 @@ KIMI: dict[str, Any] = {
     },
 }
 
+KIMI_INT4: dict[str, Any] = {
+    **KIMI,
+    "quantization_config": formats.compressed_config({".*mlp.experts": formats.int4}),
+}
+
 # vLLM builds Kimi's image processor whenever there is a tokenizer, even for text alone.
 KIMI_PREPROCESSOR: dict[str, Any] = {
     # Up to 0.20 it loads the checkpoint's own code for that. Any class with these fields will do.

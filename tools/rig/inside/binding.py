@@ -34,10 +34,12 @@ class Binder:
         """Returns a replacement for the Python function `real`."""
         return functools.wraps(real)(self._bind(inspect.signature(real), leaf, stand_in, ignore))
 
-    def operator(self, overload: Any, leaf: str, stand_in: StandIn) -> None:
+    def operator(
+        self, overload: Any, leaf: str, stand_in: StandIn, ignore: Collection[str] = ()
+    ) -> None:
         """Gives one of the C extension's operators a CPU kernel."""
         library = torch.library.Library(overload.namespace, "IMPL")
-        library.impl(overload, self._bind(_signature_of(overload), leaf, stand_in, ()), "CPU")
+        library.impl(overload, self._bind(_signature_of(overload), leaf, stand_in, ignore), "CPU")
         self._libraries.append(library)
 
     def _bind(

@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
 
-class RigCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
+class RigCommunicator(DeviceCommunicatorBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.use_all2all:

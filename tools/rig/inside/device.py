@@ -10,8 +10,8 @@ import torch
 from vllm.platforms import current_platform
 
 from rig import graphs
+from rig.inside.cpu_platform import DEVICE_MEMORY
 from rig.inside.older import streams as older_streams
-from rig.inside.platform import DEVICE_MEMORY
 
 _COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast")
 _libraries: list[torch.library.Library] = []
@@ -23,11 +23,16 @@ def install_streams() -> None:
     if find_spec("vllm.v1.worker.cpu"):
         placeholders: Any = import_module("vllm.v1.worker.cpu.shm")
         placeholders._EventPlaceholder.query = lambda self: True
+        # On CUDA, vLLM knows the current stream only through its own wrapper of this function.
+        streams = placeholders.torch_utils
+        streams.prev_set_stream = placeholders.noop
+        torch.cuda.set_stream = streams._patched_set_stream
     if find_spec("vllm.v1.worker.gpu_model_runner"):
         older_streams.install()
     accelerator: Any = torch.accelerator
-    # Constant, because `Worker.sleep` fails if free memory shrinks while it runs.
     accelerator.get_memory_info = lambda *_: (DEVICE_MEMORY, DEVICE_MEMORY)
+    # vLLM passes this as a `device=`, where an integer would mean a GPU.
+    accelerator.current_device_index = lambda: "cpu"
 
 
 def install_graphs() -> None:
@@ -43,6 +48,8 @@ def install_graphs() -> None:
     # The real one insists on a CUDA communicator, and otherwise only switches streams.
     coordinator = import_module("vllm.distributed.parallel_state").GroupCoordinator
     coordinator.graph_capture = lambda self, context=None: contextlib.nullcontext(context)
+    # A group names a CUDA device for itself, and puts what it receives there.
+    coordinator.device = property(lambda self: torch.device("cpu"), lambda self, device: None)
 
     # Under capture this checks the replicas' token counts, which live on the host.
     metadata = import_module("vllm.forward_context").DPMetadata

@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
+from vllm.platforms import current_platform
 
 from rig.inside import linear_kernels
 from rig.inside.binding import Binder
 from rig.inside.modules import patchable
 from rig.inside.older import experts as older
 from rig.inside.sites import watch_lookup
-from rig.leaves import linear, moe, moe_nvfp4
+from rig.leaves import linear, moe, moe_nvfp4, routing
 
 _LAYERS = "vllm.model_executor.layers"
 
@@ -19,6 +20,8 @@ def install(model_config: Any, binder: Binder) -> None:
         runner = older.runner_module() or patchable(f"{_LAYERS}.fused_moe.runner.moe_runner")
         watch_lookup(runner, "get_layer_from_name", True)
         _triton_experts(binder)
+        if current_platform.is_cuda():
+            binder.operator(torch.ops._moe_C.grouped_topk.default, "routing", routing.grouped_top_k)
         if model_config.quantization:
             _nvfp4_experts(binder)
         if model_config.quantization and older.has_other_formats():
@@ -28,7 +31,7 @@ def install(model_config: Any, binder: Binder) -> None:
 
 
 def _triton_experts(binder: Binder) -> None:
-    # The oracle has no list of backends for a platform that it does not know.
+    # vLLM would prefer FlashInfer's unquantised experts, which have no stand-in.
     oracle = patchable(f"{_LAYERS}.fused_moe.oracle.unquantized")
     oracle._get_priority_backends = lambda config: [oracle.UnquantizedMoeBackend.TRITON]
     experts = older.triton_module() or patchable(f"{_LAYERS}.fused_moe.experts.triton_moe")
@@ -77,8 +80,6 @@ def _nvfp4_experts(binder: Binder) -> None:
     experts = patchable(f"{_LAYERS}.fused_moe.experts.trtllm_nvfp4_moe", as_cuda=True)
     experts.has_flashinfer_trtllm_fused_moe = lambda: True
     older.accept_any_width(experts.TrtLlmNvFp4ExpertsBase)
-    # The experts class passes this as a `device=`, where an integer would mean a GPU.
-    patchable("torch.accelerator").current_device_index = lambda: "cpu"
     binder.operator(torch.ops._C.scaled_fp4_quant.out, "fp4_quantize", moe_nvfp4.quantize_input)
 
     flashinfer, fused = patchable("flashinfer"), patchable("flashinfer.fused_moe")

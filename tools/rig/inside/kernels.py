@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from rig.inside import expert_kernels, sampler_kernels
+from rig import environment
+from rig.inside import dense_kernels, expert_kernels, sampler_kernels
 from rig.inside.binding import Binder, StandIn
 from rig.inside.modules import patchable
 from rig.inside.older import mla as older_mla
 from rig.inside.sites import current_site, watch_lookup
-from rig.leaves import attention, cache, paged
+from rig.leaves import attention, cache, embedding, paged
 from rig.leaves.injection import Injector
 
 _BACKENDS = "vllm.v1.attention.backends"
 _LAYERS = "vllm.model_executor.layers"
-_B200_SM_COUNT = 148
 
 
 def install(model_config: Any, injector: Injector) -> Binder:
@@ -30,14 +30,17 @@ def install(model_config: Any, injector: Injector) -> Binder:
         _mla_decode(binder, older_mla.decode if is_older else paged.decode)
         _triton_mla_decode(binder)
     else:
-        _ordinary_attention(binder)
+        dense_kernels.install(binder)
     expert_kernels.install(model_config, binder)
     sampler_kernels.install(binder)
+    if current_platform.is_cuda():
+        look_up = torch.ops._C.vocab_parallel_embedding.default
+        binder.operator(look_up, "embedding", embedding.own_rows)
     return binder
 
 
 def _mla_prefill(binder: Binder, merge: StandIn) -> None:
-    # The backend imports this name, which vLLM defines on GPU platforms only.
+    # The backend imports this name, which vLLM defines only on the platforms that it knows.
     patchable(f"{_BACKENDS}.fa_utils").compile_flash_attn_varlen_func_from_specs = None
     backend = older_mla.bound_prefill_module() or patchable(
         f"{_BACKENDS}.mla.prefill.flash_attn", as_cuda=True
@@ -81,7 +84,7 @@ def _mla_decode(binder: Binder, stand_in: StandIn) -> None:
         stand_in,
         ignore=[*shape_hints, *buffers, "backend"],
     )
-    backend.get_device_sm_count = lambda device: _B200_SM_COUNT
+    backend.get_device_sm_count = lambda device: environment.gpu().multiprocessors
     # Left to itself, the backend allocates this on "cuda". Its pages are never touched.
     size = getattr(backend, "FLASHINFER_MLA_LSE_WORKSPACE_BUFFER_SIZE", 0)
     backend._fi_workspace = torch.empty(size, dtype=torch.int8)
@@ -95,22 +98,3 @@ def _triton_mla_decode(binder: Binder) -> None:
         paged.triton_decode,
         ignore=["v_buffer", "attn_logits", "num_kv_splits", "page_size", "is_mla"],
     )
-
-
-def _ordinary_attention(binder: Binder) -> None:
-    backend = patchable(f"{_BACKENDS}.triton_attn")
-    tuning = ["max_seqlen_q", "max_seqlen_k", "seq_threshold_3D", "num_par_softmax_segments"]
-    scratch = ["softmax_segm_output", "softmax_segm_max", "softmax_segm_expsum"]
-    backend.unified_attention = binder.function(
-        backend.unified_attention,
-        "attention",
-        paged.paged_attention,
-        ignore=[*tuning, *scratch, "q_descale", "k_descale", "v_descale"],
-    )
-    backend.triton_reshape_and_cache_flash = binder.function(
-        backend.triton_reshape_and_cache_flash,
-        "cache_write",
-        cache.write_keys_and_values,
-        ignore=["k_scale", "v_scale"],
-    )
-    watch_lookup(patchable(f"{_LAYERS}.attention.attention"), "get_attention_context")

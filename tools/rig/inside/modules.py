@@ -21,6 +21,6 @@ class _CudaPlatform:
 
 def patchable(name: str, as_cuda: bool = False) -> Any:
     module: Any = import_module(name)
-    if as_cuda:
+    if as_cuda and not current_platform.is_cuda():
         module.current_platform = _CudaPlatform()
     return module

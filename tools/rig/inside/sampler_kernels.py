@@ -1,16 +1,31 @@
-"""Makes leaves of two of the sampler's kernels. Both still run, in Triton's interpreter."""
+"""Makes leaves of the sampler's kernels. Those in Triton still run, in its interpreter."""
 
 from torch import Tensor
+from vllm.platforms import current_platform
 
-from rig.inside.binding import Binder
+from rig.inside.binding import Binder, StandIn
 from rig.inside.modules import patchable
 from rig.inside.older import sampler as older
+from rig.leaves import sampling
 from rig.leaves.injection import Call, Rows
 
 
 def install(binder: Binder) -> None:
     _top_k_top_p(binder)
     _logprobs(binder)
+    if current_platform.is_cuda():
+        _fused_samplers(binder)
+
+
+def _fused_samplers(binder: Binder) -> None:
+    module = patchable("flashinfer.sampling")
+    stand_ins: dict[str, StandIn] = {
+        "top_k_sampling_from_probs": sampling.top_k,
+        "top_p_sampling_from_probs": sampling.top_p,
+        "top_k_top_p_sampling_from_logits": sampling.top_k_top_p,
+    }
+    for name, stand_in in stand_ins.items():
+        setattr(module, name, binder.function(getattr(module, name), "fused_sampler", stand_in))
 
 
 def _top_k_top_p(binder: Binder) -> None:

@@ -11,7 +11,7 @@ from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 _UNMAPPED = 0xFF
 
 
-class ScribblingSleep(SleepModeBackend):  # type: ignore[misc]
+class ScribblingSleep(SleepModeBackend):
     """On a GPU, reading sleeping memory is a crash. Here it gives NaN.
 
     Memory that was not backed up comes back as zeros, as fresh pages do.
@@ -56,7 +56,8 @@ class ScribblingSleep(SleepModeBackend):  # type: ignore[misc]
 
     def _pool(self, tag: str) -> list[Tensor]:
         if tag == "kv_cache":
-            return _storages(self._runner.kv_caches)
+            # The worker unmaps an extensible cache itself.
+            return [] if self._runner.extensible_kv_cache else _storages(self._runner.kv_caches)
         model = self._runner.get_model()
         buffers = [buffer for name, buffer in model.named_buffers() if name in self._buffer_names]
         return _storages([*model.parameters(), *buffers])

@@ -15,18 +15,21 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
+from vllm.platforms import current_platform
+from vllm.utils.mem_utils import MemorySnapshot
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 
 from rig import environment, graphs
 from rig.faults import FaultFolder
 from rig.inside import interpreter, kernels, loopback
+from rig.inside.cpu_platform import DEVICE_MEMORY
+from rig.inside.modules import patchable
 from rig.inside.older import runners as older_runners
-from rig.inside.platform import DEVICE_MEMORY
 from rig.leaves.injection import Injector, Step
 
 
-class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
+class RigWorker(gpu_worker.Worker):
     _warmed_up = False
     _serving = False
     _sampling = False
@@ -41,14 +44,17 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
         interpreter.install()
         device.install_graphs()
         self._binder = kernels.install(self.model_config, self._injector)
-        gpu_worker.kernel_warmup = _warm_up
+        _shorten_warm_up()
 
         meeting = loopback.rendezvous(self.distributed_init_method, folder)
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, meeting, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
-        self.init_snapshot = SimpleNamespace(free_memory=DEVICE_MEMORY)
+        if current_platform.is_cuda():
+            self._measure_memory()
+        else:
+            self.init_snapshot = SimpleNamespace(free_memory=DEVICE_MEMORY)
         if hasattr(self, "_init_workspace_and_model_runner"):
             self._init_workspace_and_model_runner()
         else:
@@ -56,7 +62,7 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
         if self.model_config.enable_sleep_mode:
             from rig.inside.sleep import ScribblingSleep  # whose base class is a recent one
 
-            self._sleep_mode_backend = ScribblingSleep(self.model_runner)
+            self._sleep_mode_backend = self._scribbler = ScribblingSleep(self.model_runner)
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
@@ -93,7 +99,15 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
     def _maybe_get_memory_pool_context(self, tag: str) -> Iterator[None]:
         yield
         if tag == "weights" and self.model_config.enable_sleep_mode:
-            self._sleep_mode_backend.note_loaded_buffers()
+            self._scribbler.note_loaded_buffers()
+
+    def _measure_memory(self) -> None:
+        from rig.inside import memory  # which earlier releases cannot import
+
+        memory.install()
+        self.init_snapshot = MemorySnapshot(device=self.device)
+        self.init_free_memory = self.init_snapshot.free_memory
+        self.requested_memory = self._resolve_requested_memory()
 
     def _current_step(self) -> Step:
         return Step(self._serving, *self._batch_size(), warming_up=not self._warmed_up)
@@ -109,10 +123,15 @@ class RigWorker(gpu_worker.Worker):  # type: ignore[misc]
         return int(buffers.query_start_loc[-1]), int(buffers.seq_lens.max())
 
 
+def _shorten_warm_up() -> None:
+    module = patchable(gpu_worker.__name__)
+    module.kernel_warmup = _warm_up
+    if not os.environ.get(environment.FAKE_REQUESTS):
+        module.warmup_kernels = module.run_kv_cache_sizing_warmup = lambda *_: None
+
+
 def _warm_up(worker: RigWorker) -> None:
-    """Replaces the step that compiles CUDA kernels. vLLM's fake requests directly follow it."""
+    """Replaces the step that compiles CUDA kernels."""
     # The real step runs dummy batches through attention. An eager engine has no others.
     if any(fault.during == "warm_up" for fault in worker._injector.folder.plan()[1]):
         worker.execute_dummy_batch()
-    if os.environ.get(environment.FAKE_REQUESTS):
-        gpu_worker.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rig.faults import During, Fault, FaultFolder
+from rig.virtual_memory import mapped_rows
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,6 @@ def _copies(values: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         # FlashInfer's scratch memory is hundreds of megabytes, and the stand-in never reads it.
         if isinstance(value, Tensor) and name != "workspace_buffer":
-            copies[name] = value.data.clone(memory_format=torch.contiguous_format)
+            copies[name] = mapped_rows(value.data).clone(memory_format=torch.contiguous_format)
     scalars = {name: v for name, v in values.items() if type(v) in (bool, int, float, str)}
     return {**scalars, **copies}

@@ -34,7 +34,7 @@ def decode(
         spans = spans_of(cum_seq_lens_q.tolist())
     keys = kv_cache.squeeze(1).unsqueeze(2)
     cache = (keys, keys[..., :kv_lora_rank])
-    _attend_pages(call, q, cache, out, spans, block_tables, seq_lens, (bmm1_scale, bmm2_scale))
+    attend_pages(call, q, cache, out, spans, block_tables, seq_lens, (bmm1_scale, bmm2_scale))
     return output
 
 
@@ -55,7 +55,7 @@ def triton_decode(
     if k_buffer.element_size() == 1:
         scales = (sm_scale * float(k_scale), float(v_scale))
     cache, spans = (k_buffer, k_buffer[..., : o.shape[-1]]), spans_of(range(len(q) + 1))
-    lse.copy_(_attend_pages(call, q, cache, o, spans, req_to_token, b_seq_len, scales).T)
+    lse.copy_(attend_pages(call, q, cache, o, spans, req_to_token, b_seq_len, scales).T)
 
 
 def paged_attention(
@@ -76,10 +76,10 @@ def paged_attention(
     if window_size[0] >= 0 or softcap or k.element_size() == 1:
         raise NotImplementedError("the rig's attention has no window, soft cap or FP8 cache")
     spans = spans_of(cu_seqlens_q.tolist())
-    _attend_pages(call, q, (k, v), out, spans, block_table, seqused_k, (softmax_scale, 1), causal)
+    attend_pages(call, q, (k, v), out, spans, block_table, seqused_k, (softmax_scale, 1), causal)
 
 
-def _attend_pages(
+def attend_pages(
     call: Call,
     q: Tensor,
     cache: tuple[Tensor, Tensor],
@@ -105,6 +105,8 @@ def _attend_pages(
             leak = (0 * strays.float()).sum(dim=0)
             result += leak.repeat_interleave(q.shape[1] // len(leak), dim=0)
         out[rows] = result * scales[1]
+    if call.has_defect("overwrites_table"):
+        tables[0, 0] = len(cache[0]) - 1
     used = rows_of(spans, key_counts)
     padding = [*used.padding, *range(spans[-1].stop, len(out))]
     call.corrupt(out, Rows(requests=used.requests, padding=padding))

@@ -16,7 +16,7 @@ import torch
 from rig import environment
 from rig.faults import Fault, FaultFolder
 from rig.inside import interpreter
-from rig.inside.platform import DEVICE_MEMORY
+from rig.inside.cpu_platform import DEVICE_MEMORY
 from rig.leaves.injection import Injector, Step
 from rig.offline import kernels
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from rig.inside.platform import DEVICE_MEMORY
+from rig.inside.cpu_platform import DEVICE_MEMORY
 
 
 def _nothing(*_: Any, **__: Any) -> None:

@@ -1,0 +1,49 @@
+"""FlashInfer's TRT-LLM kernels for ordinary attention: one for prefills, and one for decodes."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rig.leaves.attention import spans_of
+from rig.leaves.injection import Call
+from rig.leaves.paged import attend_pages
+
+
+@dataclass(frozen=True)
+class Operands:
+    """The parameters that the two kernels share."""
+
+    query: Tensor
+    kv_cache: tuple[Tensor, Tensor]
+    kv_layout: str
+    block_tables: Tensor
+    seq_lens: Tensor
+    bmm1_scale: float
+    bmm2_scale: float
+    window_left: int
+    out: Tensor
+
+    def attend(self, call: Call, spans: list[slice], causal: bool) -> Tensor:
+        keys, values = self.kv_cache
+        if self.window_left >= 0 or keys.element_size() == 1:
+            raise NotImplementedError("the rig's attention has no window or FP8 cache")
+        if self.kv_layout == "HND":
+            keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+        call.evidence.update(k=keys, v=values)
+        batch = spans, self.block_tables, self.seq_lens
+        scales = self.bmm1_scale, self.bmm2_scale
+        attend_pages(call, self.query, (keys, values), self.out, *batch, scales, causal)
+        return self.out
+
+
+def context(call: Call, operands: Operands, cum_seq_lens_q: Tensor, causal: bool) -> Tensor:
+    return operands.attend(call, spans_of(cum_seq_lens_q.tolist()), causal)
+
+
+def decode(
+    call: Call, operands: Operands, q_len_per_req: int | None, cum_seq_lens_q: Tensor | None
+) -> Tensor:
+    if cum_seq_lens_q is not None:
+        return context(call, operands, cum_seq_lens_q, causal=True)
+    offsets = range(0, len(operands.query) + 1, q_len_per_req or 1)
+    return operands.attend(call, spans_of(offsets), causal=True)

@@ -39,7 +39,7 @@ def examine(snapshot: Snapshot) -> Verdict:
 def _held_bad_rows(snapshot: Snapshot) -> list[int]:
     outputs = list(snapshot.with_role("output").values())
     rows = torch.tensor(snapshot.bad_rows, dtype=torch.int64)
-    if not outputs or {"output", "logprobs"} & set(snapshot.omitted):
+    if not outputs or {"output", "drawn_logit", "logprobs"} & set(snapshot.omitted):
         return []
     return outputs[0].held(rows).tolist()
 
@@ -49,12 +49,14 @@ def _is_empty(snapshot: Snapshot, row: int) -> bool:
 
 
 def _examine_row(snapshot: Snapshot, row: int) -> Verdict:
-    if "output" not in snapshot.tensors or is_sound(row_of(snapshot, "output", row)):
-        name, found = "logprobs", _in_logprobs(row)
+    if _is_bad(snapshot, "output", row):
+        seen, found = wording.damage(snapshot, "output", row), _in_logits(snapshot, row)
+    elif _is_bad(snapshot, "drawn_logit", row):
+        seen, found = wording.draw(row), _after_the_logits("draw", row)
     else:
-        name, found = "output", _in_logits(snapshot, row)
+        seen, found = wording.damage(snapshot, "logprobs", row), _after_the_logits("logprobs", row)
     evidence = [
-        wording.damage(snapshot, name, row),
+        seen,
         *found.evidence,
         *wording.parameters(snapshot, row),
         *wording.outcome(snapshot, row),
@@ -62,8 +64,12 @@ def _examine_row(snapshot: Snapshot, row: int) -> Verdict:
     return Verdict(found.stage, "empty_row" if _is_empty(snapshot, row) else found.cause, evidence)
 
 
-def _in_logprobs(row: int) -> Verdict:
-    return Verdict("logprobs", "computed", [f"The logits of row {row} were sound at every scan."])
+def _is_bad(snapshot: Snapshot, name: str, row: int) -> bool:
+    return name in snapshot.tensors and not is_sound(row_of(snapshot, name, row))
+
+
+def _after_the_logits(stage: str, row: int) -> Verdict:
+    return Verdict(stage, "computed", [f"The logits of row {row} were sound at every scan."])
 
 
 def _in_logits(snapshot: Snapshot, row: int) -> Verdict:

@@ -24,6 +24,10 @@ def damage(snapshot: Snapshot, name: str, row: int) -> str:
     return f"Row {row} of the {'logits' if name == 'output' else name} has {amounts}, and {left}."
 
 
+def draw(row: int) -> str:
+    return f"The sampler drew a token for row {row} that was not among its candidates."
+
+
 def geometry(snapshot: Snapshot) -> list[str]:
     saved = snapshot.tensors.get("output")
     if saved is None or saved.source is None:
@@ -82,7 +86,8 @@ def outcome(snapshot: Snapshot, row: int) -> list[str]:
     """What the sampler made of the row, where the scan came after sampling."""
     lines = []
     with contextlib.suppress(UnavailableError):
-        token, logits = integer_at(snapshot, "sampled", row), row_of(snapshot, "output", row)
+        name = "output" if "output" in snapshot.tensors else "unfiltered"
+        token, logits = integer_at(snapshot, "sampled", row), row_of(snapshot, name, row)
         if not 0 <= token < len(logits):
             lines.append(f"The token id sampled from row {row} is outside the vocabulary.")
         elif not logits[token].isfinite():

@@ -46,6 +46,8 @@ def summarize(record: Record) -> str:
     if origin.kind == "kv_write" and not record.batch.affected:
         when = {"dummy": "in a dummy step", "warm_up": "during warm-up"}.get(record.batch.purpose)
         return f"{what} left NaN or Inf in the null block{where}, {when or 'while serving'}."
+    if origin.kind == "sampler.draw":
+        return f"{what} drew a token that was masked or outside the vocabulary{where}."
     return _CAUSES.get(record.cause, _OTHERWISE).format(what=what, where=where, since=since) + "."
 
 

@@ -49,7 +49,7 @@ def _map(record: Record, snapshot: Snapshot, name: str, saved: Saved) -> DamageM
     window = tensor[start : start + _ROWS]
     rows = np.arange(len(window)) + start + saved.first_row
     unit, first, count = "columns", 0, tensor[0].numel()
-    if snapshot.operation in _HAVE_LOGITS and name != "logprobs":
+    if snapshot.operation in _HAVE_LOGITS and name not in ("logprobs", "drawn_logit"):
         unit = "vocabulary"
     elif snapshot.operation in _HAVE_HEADS and tensor.dim() == (2 if name == "lse" else 3):
         unit, first, count = "heads", saved.head or 0, tensor.shape[1]

@@ -17,7 +17,7 @@ from nanprobe.reference.sampler_parameters import Parameters
 
 SHUFFLED = "Its vocabulary is shuffled, so its token ids are not the model's."
 _LOGITS = ("output", "input", "unfiltered")
-_WITHOUT_IDS = ("logprobs", "slots", "positions", "ranks")
+_WITHOUT_IDS = ("logprobs", "drawn_logit", "slots", "positions", "ranks")
 _NOT_IDS = ("biases",)
 _PARAMETERS = {each.name for each in fields(Parameters)}
 _MAX_VOCABULARY = 1 << 22

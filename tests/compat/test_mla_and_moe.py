@@ -52,7 +52,7 @@ def test_start_up_blames_no_kernel_and_leaves_nothing_unwatched(traced, mode):
     stored = [("kv_write", "warm_up")] if (RELEASE, mode) == ("0.18", "full") else []
     found = [(each["origin"]["kind"], each["batch"]["purpose"]) for each in traced.at_start]
     assert found == stored
-    assert "tracing is on at level standard on rank 0: 23 sites, 0 unwatched" in traced.engine.log
+    assert "tracing is on at level standard on rank 0: 24 sites, 0 unwatched" in traced.engine.log
     [runner] = traced.engine.on_workers(lambda worker: type(worker.model_runner).__module__)
     assert runner == "vllm.v1.worker.gpu_model_runner"
 

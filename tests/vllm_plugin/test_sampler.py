@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from nanprobe.diagnosis.sampler import examine
+from nanprobe.reports.vocabulary import shuffle_vocabulary
 from rig import Fault
 from tests.helpers import affected, blame, cli_json, evidence
 from tests.replay import offline
@@ -167,13 +169,56 @@ def test_an_unfinished_prefill_is_not_blamed_until_it_samples(traced, before):
     assert (request["kv_len"], incident["repeats"]["count"]) == (len(CHUNKED), 0)
 
 
-def test_the_fused_sampler_is_watched_up_to_its_input(traced):
-    [before] = traced.engine.stats()
-    _, [incident] = run(traced, [(SHORT, {**BANNED, "temperature": 0.8, "top_p": 0.5})])
-    [after] = traced.engine.stats()
-    assert (after["calls"] - before["calls"])["fused_sampler"] == 1
+FUSED = {"temperature": 0.8, "top_p": 0.5}  # with no seed
+
+
+def misdraw(worker, row, token):
+    """The fused sampler's kernel gives this token for this row, once."""
+    from flashinfer import sampling
+
+    sound = sampling.top_p_sampling_from_probs
+
+    def draw(*arguments, **keywords):
+        sampling.top_p_sampling_from_probs = sound
+        drawn = sound(*arguments, **keywords)
+        drawn[row] = token
+        return drawn
+
+    sampling.top_p_sampling_from_probs = draw
+
+
+def test_a_sound_fused_draw_raises_nothing(traced):
+    requests = [(SHORT, FUSED | {"logprobs": 1}), (MEDIUM, FUSED | ONLY)]
+    assert run(traced, requests)[1] == []
+    assert sampler_launches(traced) == ["sampler.processors", "sampler.draw"]
+
+
+def test_an_empty_row_is_not_blamed_on_the_fused_sampler(traced):
+    _, [incident] = run(traced, [(SHORT, BANNED | FUSED)])
     assert blame(incident) == ("sampler.bad_words", None, "empty_row")
-    assert sampler_launches(traced) == ["sampler.processors"]
+
+
+@pytest.mark.parametrize(
+    ("token", "said"), [(0, "has no finite logit"), (512, "is outside the vocabulary")]
+)
+def test_the_fused_sampler_draws_what_is_no_candidate(traced, token, said):
+    given = FUSED | {"detokenize": False}
+    traced.engine.on_workers(misdraw, 1, token)
+    ids, [incident] = run(traced, [(SHORT, given), (MEDIUM, given | ONLY)])
+    assert blame(incident) == ("sampler.draw", None, "computed")
+    assert affected(incident) == [ids[1]]
+    assert incident["last_clean_site"] == "sampler.processors"
+    assert said in evidence(incident)
+    assert "top_p 0.5, 1 allowed token" in evidence(incident)
+
+
+def test_a_bad_draw_still_shows_once_its_token_ids_are_hidden(traced):
+    traced.engine.on_workers(misdraw, 0, 0)
+    _, [incident] = run(traced, [(SHORT, FUSED | ONLY)])
+    assert "drew a token that was masked" in incident["summary"]
+    shared = shuffle_vocabulary(snapshot_of(incident))
+    assert shared.tensors["unfiltered"].tensor[0].argmax() != TOKEN
+    assert (examine(shared).stage, examine(shared).evidence) == ("draw", incident["evidence"][:4])
 
 
 def test_a_lost_wrapper_is_reported(traced):

@@ -4,18 +4,23 @@ vLLM keeps them in tables that the next request overwrites. Noting them as each 
 costs a step nothing, and keeps the tables out of the probe.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nanprobe.reference.sampler_parameters import Parameters
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
 
 _REMEMBERED = 16  # for each slot
 
 
 class _Tenant(NamedTuple):
     arrival: int
-    given: Any  # vLLM's SamplingParams
+    given: SamplingParams
     prompt_len: int
 
 
@@ -27,7 +32,7 @@ class Arrivals:
         # Newest first. Each tuple is replaced, never changed: two threads read it.
         self._tenants: dict[int, tuple[_Tenant, ...]] = {}
 
-    def add(self, slot: int, given: Any, prompt_len: int) -> None:
+    def add(self, slot: int, given: SamplingParams, prompt_len: int) -> None:
         self.count += 1
         earlier = self._tenants.get(slot, ())[: _REMEMBERED - 1]
         self._tenants[slot] = (_Tenant(self.count, given, prompt_len), *earlier)
@@ -42,7 +47,7 @@ class Arrivals:
         return found
 
 
-def _translate(given: Any, prompt_len: int) -> Parameters:
+def _translate(given: SamplingParams, prompt_len: int) -> Parameters:
     biases = given.logit_bias or {}
     return Parameters(
         temperature=float(given.temperature),
@@ -60,5 +65,6 @@ def _translate(given: Any, prompt_len: int) -> Parameters:
         stop_token_ids=sorted(given.all_stop_token_ids) if given.min_tokens else [],
         bad_words=[list(word) for word in given.bad_words_token_ids or ()],
         grammar=given.structured_outputs is not None,
+        # 0.18 has no such parameter.
         thinking_budget=getattr(given, "thinking_token_budget", None) is not None,
     )

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.diagnosis.sampler import examine
@@ -16,6 +19,7 @@ _OPERANDS = OperandTable(
     [
         Operand("output", "output", rule=layout.CANDIDATES),
         Operand("logprobs", "output", rule=layout.MASKED),
+        Operand("drawn_logit", "output", rule=layout.FINITE),
         # The scan of the raw logits has vouched for these, and the masks only add -inf.
         Operand("input", "input"),
         Operand("unfiltered", "inner"),
@@ -61,11 +65,21 @@ class SamplerSite(Site):
         return Site(name, name, self.backend, self.operation, self.operands, self.space), snapshot
 
 
+def drawn_logit(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Each row's logit of its token, or NaN for an id outside the vocabulary.
+
+    A scan reads floats only. This makes a draw that no sound sampler can give into a bad one.
+    """
+    ids = tokens.view(-1, 1)
+    safe = ids.clamp(0, logits.shape[1] - 1)  # or the gather would end the process
+    return logits.gather(1, safe.long()).masked_fill_(safe != ids, torch.nan)
+
+
 def add_sites(
     plan: Plan, custom_processors: int, arrivals: Arrivals, kind: type[SamplerSite] = SamplerSite
 ) -> list[SamplerSite]:
     backend = type(plan.runner.sampler).__name__
-    stages = "processors", "top_k_top_p", "logprobs"
+    stages = "processors", "top_k_top_p", "draw", "logprobs"
     sites = [kind(stage, backend, custom_processors, arrivals) for stage in stages]
     for site in sites:
         plan.add(site)

@@ -1,4 +1,4 @@
-"""The V1 sampler of 0.18 to 0.27: one scan just before top-k/top-p, and one after the draw.
+"""The V1 sampler of 0.18 to 0.33: one scan just before top-k/top-p, and one after the draw.
 
 It converts the logits to float32 and then works in place. Logits that already are float32 it
 therefore overwrites, so those are copied first. The copies are made while vLLM measures its
@@ -17,7 +17,7 @@ from nanprobe.engines.vllm.older import runner_v1
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sampler_requests import Arrivals
-from nanprobe.engines.vllm.sampler_sites import SamplerSite, add_sites
+from nanprobe.engines.vllm.sampler_sites import SamplerSite, add_sites, drawn_logit
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics.strides import span_bytes, strided_view
 from nanprobe.tracer.site import Site
@@ -39,7 +39,7 @@ def watch(plan: Plan) -> None:
         plan.skip("the sampler, where it verifies drafts", "V1 samples those rows in two parts")
     observe(sampler, "forward", before=scans.on_logits, after=scans.finish, always=scans.drop)
     observe(sampler, "sample", before=scans.on_processed)
-    observe(sampler.topk_topp_sampler, "forward", before=scans.before_filter)
+    observe(sampler.topk_topp_sampler, "forward", before=scans.before_filter, after=scans.on_drawn)
     observe(runner, "_model_forward", before=scans.leave_out_unfinished)
     observe(runner, "sample_tokens", before=scans.on_grammar)
     # Last, so that if any seam is missing the others probe nothing.
@@ -63,7 +63,7 @@ class _Scans:
         processors = runner.input_batch.logitsprocs.all
         self._custom = sum(type(each).__module__ != _BUILT_IN for each in processors)
         sites = add_sites(plan, self._custom, self._arrivals, _SiteByPlace)
-        self._processors, self._filter, self._logprobs = sites
+        self._processors, self._filter, _, self._logprobs = sites
         self._places = torch.arange(runner.max_num_reqs, dtype=torch.int32, device=runner.device)
         self._tenants: dict[int, Any] = {}  # each place's sampling parameters
         self._metadata: Any = None
@@ -126,6 +126,11 @@ class _Scans:
         if not logits.is_contiguous():
             draw.operands["unfiltered"] = _copy_with_gaps(logits)
         draw.unscanned, draw.is_filtered = logits, True
+
+    def on_drawn(self, result: tuple[Tensor, Any], logits: Tensor, *_: Any, **__: Any) -> None:
+        """Nothing says whether a fused kernel drew, so both its draw and the logits are scanned."""
+        if (draw := self._draw) and draw.is_filtered:
+            draw.operands["drawn_logit"] = drawn_logit(logits, result[0])
 
     def finish(self, result: Any, *_: Any, **__: Any) -> None:
         if draw := self._draw:

@@ -1,6 +1,8 @@
 """The part of the language model's head that a snapshot of the logits keeps."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,23 +14,34 @@ from nanprobe.reference.base import take
 from nanprobe.tracer import functions
 from nanprobe.tracer.evidence import Selection
 
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
 _ROWS = 64  # the whole head may exceed the arena
 
 
 def scalars(plan: Plan) -> dict[str, Any]:
     """What becomes of the head's products on their way to the sampler."""
+    from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+    if plan.config.lora_config:
+        return {"unmodelled": ["LoRA adapters"]}
     owner = next((each for _, each in plan.modules() if "logits_processor" in each._modules), None)
     known = {"logits_processor", "lm_head"}
-    if owner is None or not functions.uses_only(owner, "compute_logits", known):
+    if not (
+        owner is not None
+        and isinstance(processor := owner.logits_processor, LogitsProcessor)
+        and functions.uses_only(owner, "compute_logits", known)
+    ):
         return {"unmodelled": ["this model's own way to compute logits"]}
     return {
-        "soft_cap": getattr(owner.logits_processor, "soft_cap", None),
-        "logit_scale": getattr(owner.logits_processor, "scale", 1.0),
-        "unmodelled": ["LoRA adapters"] if plan.config.lora_config else [],
+        "soft_cap": processor.soft_cap,
+        "logit_scale": processor.scale,
+        "unmodelled": [],
     }
 
 
-def select(head: Any, snapshot: Snapshot) -> Selection:
+def select(head: VocabParallelEmbedding, snapshot: Snapshot) -> Selection:
     """The rows from the first bad logit on, or with none, those around this rank's largest."""
     selection, rows = Selection({}), snapshot.held_bad_rows()
     if "output" not in snapshot.tensors or not len(rows):
@@ -51,7 +64,9 @@ def select(head: Any, snapshot: Snapshot) -> Selection:
     return selection
 
 
-def _rows(head: Any, start: int, first: int, count: int) -> dict[str, torch.Tensor]:
+def _rows(
+    head: VocabParallelEmbedding, start: int, first: int, count: int
+) -> dict[str, torch.Tensor]:
     """Past `count`, the head is padding."""
     whole = {name: getattr(head, name, None) for name in ("weight", "bias")}
     kept = slice(first, min(first + _ROWS, count))

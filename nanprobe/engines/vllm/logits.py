@@ -1,7 +1,6 @@
 """The last hidden states, the logits and the sampler. All lie outside compiled code and graphs."""
 
 import functools
-from typing import Any
 
 import torch
 
@@ -27,10 +26,10 @@ LOGITS_OPERANDS = OperandTable(
 def watch(plan: Plan) -> None:
     with plan.seam("final_hidden_states"):
         _watch_hidden_states(plan)
-    if not plan.seams.is_last_stage() or getattr(plan.runner, "is_pooling_model", False):
+    if not plan.seams.is_last_stage() or plan.runner.is_pooling_model:
         return
     for name, watch_one in (("logits", _watch_logits), ("sampler", _watch_sampler)):
-        if getattr(plan.runner, "batch_sharder", None) is not None:
+        if getattr(plan.runner, "batch_sharder", None) is not None:  # from 0.29
             plan.skip(name, "batch-sharded sampling gives each rank its own rows")
             continue
         with plan.seam(name):
@@ -38,15 +37,17 @@ def watch(plan: Plan) -> None:
 
 
 def _watch_hidden_states(plan: Plan) -> None:
+    from vllm.sequence import IntermediateTensors
+
     name = "final_hidden_states" if plan.seams.is_last_stage() else "stage_output"
     backend = type(plan.model).__name__
     site = plan.add(
         Site(name, "module", backend, "hidden_states", _HIDDEN, expects_poison=True, group=name)
     )
 
-    def probe(result: Any) -> None:
-        if sent := getattr(result, "tensors", None):  # on its way to the next pipeline stage
-            site.probe({name: sent.get(name) for name in _HIDDEN.codes})
+    def probe(result: torch.Tensor | IntermediateTensors | None) -> None:
+        if isinstance(result, IntermediateTensors):  # on its way to the next pipeline stage
+            site.probe({name: result.tensors.get(name) for name in _HIDDEN.codes})
         else:
             site.probe({"hidden_states": result})
 
@@ -54,13 +55,15 @@ def _watch_hidden_states(plan: Plan) -> None:
 
 
 def _watch_logits(plan: Plan) -> None:
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
     heads = [module for path, module in plan.modules() if path.endswith("lm_head")]
     backend = type(getattr(heads[0], "quant_method", heads[0]) if heads else plan.model).__name__
     site = Site(
         "logits", "logits", backend, "logits", LOGITS_OPERANDS, layout.LOGITS, group="logits"
     )
     site.expects_poison = True
-    if heads and hasattr(heads[0], "shard_indices"):
+    if heads and isinstance(heads[0], VocabParallelEmbedding):
         site.weights = functools.partial(lm_head.select, heads[0])
     site.scalars = lm_head.scalars(plan)
     plan.add(site)

@@ -5,9 +5,8 @@ So each scrape reads their files.
 """
 
 import time
-from typing import Any
 
-from prometheus_client import REGISTRY, multiprocess
+from prometheus_client import REGISTRY, CollectorRegistry, multiprocess
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -21,7 +20,9 @@ def install(workers: OwnWorkers) -> None:
     """Costs nothing in a process that serves no /metrics."""
     collector = _Heartbeats(workers)
 
-    def add(_: None, __: object, registry: Any, *___: Any, **____: Any) -> None:
+    def add(
+        _: None, __: object, registry: CollectorRegistry | None, *___: object, **____: object
+    ) -> None:
         if registry:
             registry.register(collector)
 

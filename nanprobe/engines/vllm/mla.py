@@ -18,7 +18,7 @@ from nanprobe.engines.vllm.mla_probes import (
     prefill_name,
     running,
 )
-from nanprobe.engines.vllm.older import mla_bound_prefill, mla_whole_chunks
+from nanprobe.engines.vllm.older import mla_bound_prefill, mla_lse_base, mla_whole_chunks
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.tracer.site import Site
@@ -85,9 +85,8 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
             inputs = {name: call.inputs[name][rows] for name in ("kv_c", "k_pe")}
             sites.cache.probe_written(metadata.slot_mapping[rows], inputs, rows.start)
 
-    if has_whole_chunks:
-        for site in (sites.new_tokens, sites.context):
-            site.scalars = site.scalars | mla_whole_chunks.scalars(backend)
+    for site in (sites.new_tokens, sites.context):
+        site.scalars = site.scalars | mla_lse_base.scalars(backend)
     if is_bound:
         backend.watch()
     else:

@@ -60,7 +60,8 @@ def after_context_chunk(
         start = call.chunk_start = chunk.token_slice.start
         tensors = {"q": q, "k": k, "v": v}
         tensors |= {"cu_seqlens_q": chunk.query_start_loc, "cu_seqlens_k": chunk.cu_seq_lens}
-        if not chunk.all_rows_active:  # with no keys, an LSE of Inf is right; the merge is next
+        # With no keys, an LSE of Inf is right; the merge is next. 0.28 and 0.29 have no such rows.
+        if not getattr(chunk, "all_rows_active", True):
             result = result[0]
         values = chunk.max_query_len, chunk.max_seq_len, chunk.index
         probe_prefill(call, call.sites.context, backend, result, tensors, start, *values)

@@ -1,4 +1,4 @@
-"""A draft model under the V1 runner of 0.18 to 0.27. Its logits lie outside every graph."""
+"""A draft model under the V1 runner of 0.18 to 0.33. Its logits lie outside every graph."""
 
 from typing import Any
 

@@ -24,17 +24,11 @@ from nanprobe.engines.vllm.mla_probes import (
 from nanprobe.engines.vllm.patching import observe
 
 _LAYER_MODULE = "vllm.model_executor.layers.attention.mla_attention"
-# Their LSE is in base 2. These releases merge it as though it were a natural logarithm.
-_IN_BASE_2 = ("TRTLLM_RAGGED", "FLASHINFER")
 
 
 def is_present() -> bool:
     metadata = importlib.import_module(_LAYER_MODULE).MLACommonPrefillMetadata
     return not hasattr(metadata, "ContextChunk")
-
-
-def scalars(backend: Any) -> dict[str, int]:
-    return {"lse_base": 2} if backend.get_name() in _IN_BASE_2 else {}
 
 
 def keys_in_chunks(context: Any, first: int) -> list[dict[int, int]]:

@@ -1,4 +1,4 @@
-"""The V2 model runner of 0.27, where it is the default for dense models."""
+"""The V2 model runner of 0.27 to 0.33. From 0.29 it is the default for every model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +11,13 @@ from nanprobe.errors import NanprobeError
 
 
 def is_present(runner: Any) -> bool:
-    return hasattr(runner, "input_buffers") and not hasattr(runner, "uses_inputs_embeds")
+    state = getattr(runner, "model_state", None)
+    return hasattr(runner, "input_buffers") and not hasattr(state, "compute_sample_logits")
 
 
 class EarlyRunnerV2(RunnerSeams):
+    runner: Any  # not today's class
+
     def require_steps(self) -> None:
         from vllm.v1.worker.gpu.input_batch import InputBatch
 
@@ -26,14 +29,18 @@ class EarlyRunnerV2(RunnerSeams):
             )
 
     def takes_embeddings(self) -> bool:
+        if hasattr(self.runner, "uses_inputs_embeds"):  # from 0.29
+            return super().takes_embeddings()
         return bool(self.runner.supports_mm_inputs and self.runner.is_first_pp_rank)
 
     def _graph_shape(self, *arguments: Any) -> Any:
-        return arguments[1]
+        return next(each for each in arguments if hasattr(each, "cg_mode"))  # it moved in 0.28
 
     def paging(self, group: int, layer_name: str) -> Paging:
-        """The runner's own table is already one of the kernel's pages."""
         tables, buffers = self.runner.block_tables, self.runner.input_buffers
+        if not hasattr(tables, "kernel_block_sizes"):  # from 0.32
+            return super().paging(group, layer_name)
+        # The runner's own table is already one of the kernel's pages.
         indices = {
             "block_table": tables.input_block_tables[group],
             "seq_lens": buffers.seq_lens,
@@ -43,6 +50,9 @@ class EarlyRunnerV2(RunnerSeams):
         return Paging(page_size, indices, tables.block_sizes[group] // page_size)
 
     def on_embeddings(self, probe: Callable[[Tensor | None], None]) -> None:
+        if hasattr(self.runner.model_state, "prepare_inputs_embeds"):  # from 0.29
+            super().on_embeddings(probe)
+            return
         for name in ("get_mm_embeddings", "dummy_inputs_embeds"):
             observe(self.runner.model_state, name, after=lambda result, *_, **__: probe(result))
 

@@ -1,7 +1,7 @@
-"""The V1 model runner: the default in 0.18 and 0.20, and for most MoE models in 0.27.
+"""The V1 model runner of 0.18 to 0.33.
 
-Its batch is persistent. Every step compacts and reorders it in place, so a step's description is
-copied out of it.
+It is the default in 0.18 and 0.20, and for most MoE models in 0.27 and 0.28. Its batch is
+persistent. Every step compacts and reorders it in place, so a step's description is copied out.
 """
 
 import functools
@@ -28,6 +28,7 @@ def seq_lens(runner: Any) -> Tensor:
 
 
 class RunnerV1(RunnerSeams):
+    runner: Any  # not today's class
     step_methods = ("_prepare_inputs", "_determine_batch_execution_and_padding")
 
     def is_last_stage(self) -> bool:

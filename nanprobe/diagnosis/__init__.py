@@ -62,6 +62,11 @@ def _decide(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
 
 
 def _bracket(sighting: Sighting) -> str:
-    if sighting.last_clean_site is None:
+    clean, unscanned = sighting.last_clean_site, sighting.unscanned
+    if clean is None and not unscanned:
         return "No site ran before this one on this rank, so it arose before the first probe."
-    return f"It arose between {sighting.last_clean_site}, the last clean site, and this one."
+    lines = [f"It arose between {clean}, the last clean site, and this one."] if clean else []
+    if unscanned:
+        sites = unscanned[-1] + (f" and {len(unscanned) - 1} more" if unscanned[1:] else "")
+        lines.append(f"The output of {sites} was not scanned, so it may have arisen there.")
+    return " ".join(lines)

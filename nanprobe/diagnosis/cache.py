@@ -16,8 +16,10 @@ from nanprobe.reference.pages import PagedRequest, paged_requests
 
 _HOW_TO_CLEAR = (
     "With prefix caching, every request that shares those blocks fails until they are evicted. "
-    "To clear them, restart the server, or POST to /reset_prefix_cache, which exists only with "
-    "VLLM_SERVER_DEV_MODE=1. Bad blocks can also arrive through a KV connector."
+    "To clear them, restart the server, or POST to "
+    "/reset_prefix_cache?reset_running_requests=true&reset_external=true, which exists only with "
+    "VLLM_SERVER_DEV_MODE=1, and forgets the blocks without zeroing them. Bad blocks can also "
+    "arrive through a KV connector."
 )
 _PAGES = 256  # examined at a time
 

@@ -22,6 +22,7 @@ class Sighting:
     last_clean_site: str | None
     peaks: list[Peak] = field(default_factory=list)  # of the step's earlier sites, in order
     empty_row: bool = False
+    unscanned: list[str] = field(default_factory=list)  # sites since the last clean one
 
 
 @dataclass(frozen=True)

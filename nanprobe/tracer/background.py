@@ -3,6 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nanprobe.device import layout
 from nanprobe.device.ledger import Buffers
 from nanprobe.device.link import Link
@@ -19,11 +22,13 @@ from nanprobe.tracer.examiner import Examiner
 from nanprobe.tracer.exposure import ExposureCounter
 from nanprobe.tracer.history import History
 from nanprobe.tracer.identity import Identity
+from nanprobe.tracer.missed_steps import MissedSteps
 from nanprobe.tracer.monitor import Monitor
 from nanprobe.tracer.readback import Readback
 from nanprobe.tracer.recorder import Recorder
 from nanprobe.tracer.shelf import Shelf
 from nanprobe.tracer.site import Site
+from nanprobe.tracer.step import Step
 from nanprobe.tracer.threads import DiskWatch
 from nanprobe.tracer.writer import Writer
 
@@ -44,6 +49,7 @@ class Background:
         self._settings, self._sites, self._identity, self._steps = settings, sites, identity, steps
         self.coverage = Coverage(sites, gaps)
         self.history = History(settings.timeline_steps)
+        self.missed = MissedSteps(self.history)
         self.arming = Arming(settings.snapshot_interval)
         self._exposure, self._watch = ExposureCounter(), DiskWatch(settings.dir)
         self.shelf = Shelf(settings.dir, settings.disk_quota, self._watch)
@@ -54,8 +60,7 @@ class Background:
         self.examiner = Examiner(
             sites, self.history, self.coverage, self._exposure, self.arming, writer, self.borrowing
         )
-        consume = self.examiner.consume
-        self.readback = Readback(link, buffers.ledger, rows[layout.DRAFT], consume, self._tick)
+        self.readback = Readback(link, buffers.ledger, rows[layout.DRAFT], self._read, self._tick)
         self._monitor = Monitor(settings, self._watch, self.describe, self._news, self._obey)
 
     def flush(self, timeout: float) -> None:
@@ -95,7 +100,18 @@ class Background:
             answers=self.borrowing.tickets.answers,
         )
 
+    def _read(self, step: Step, page: NDArray[np.int64]) -> None:
+        try:
+            self.examiner.consume(step, page)
+        except Exception:
+            self.missed.miss(step.number, "a step's ledger could not be examined")
+            raise
+        if step.batch.purpose == "serving":
+            self.missed.see(step.number)
+
     def _state(self) -> str:
+        if self.missed.is_blind:  # also if the end of warm-up was never seen
+            return "blind"
         if not self.is_ready:
             return "starting"
         if self.readback.is_device_dead or self.coverage.is_blind:

@@ -49,7 +49,8 @@ class Drafts:
     ) -> tuple[Record, Finding, Evidence | None]:
         evidence, status, site = None, SnapshotStatus("none", [_NO_ARENA]), hit.site
         empty_row = bool(hit.ledger.flags & layout.EMPTY_ROW)
-        sighting = Sighting(hit.bad_input, hit.last_clean_site, self._peaks_before(hit), empty_row)
+        peaks = self._peaks_before(hit)
+        sighting = Sighting(hit.bad_input, hit.last_clean_site, peaks, empty_row, hit.unscanned)
         finding = diagnose(sighting, None)
         try:
             if collect:
@@ -118,5 +119,6 @@ class Drafts:
         return [
             Peak(site.name, site.kind, layer_index(site.name), value, peak_limit(words[site.index]))
             for site in in_launch_order(self._sites, orders)
-            if orders[site.index] < hit.order and 0 <= (value := values[site.index]) < math.inf
+            if site.scans_output and orders[site.index] < hit.order
+            if 0 <= (value := values[site.index]) < math.inf
         ]

@@ -75,6 +75,8 @@ def _snapshot(site: Site, step: Step, capture: Capture, row_count: int) -> Snaps
     if (capture.site, capture.step) != (site.index, step.number):
         raise RuntimeError(f"the arena holds step {capture.step}, not step {step.number}")
     scalars = site.scalars | dict(zip(site.value_names, capture.values, strict=False))
+    if site.step_scalars:
+        scalars |= site.step_scalars(step.batch)
     if site.page_size:
         scalars |= {"page_size": site.page_size, "bad_block_ids": capture.bad_block_ids}
     return Snapshot(

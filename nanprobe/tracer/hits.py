@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanprobe.device import layout
-from nanprobe.device.ledger import read_hits
+from nanprobe.device.ledger import decode_peaks, read_hits
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import Hazard, Hit, Step, StepBatch, in_launch_order
 
@@ -79,8 +79,11 @@ class HitFinder:
             if site.expects_poison or found.flags & layout.BAD_INPUT:
                 news = [at for at in fresh if step.batch.request_ids[at] not in self._poisoned]
             before = [each for each in ran if orders[each.index] < order]
-            clean = before[-1].name if before else None
-            yield Hit(step, site, found, order, news or fresh, clean, earlier, not news, words)
+            clean, unscanned = _last_clean(before, words)
+            affected, is_aftermath = news or fresh, not news
+            yield Hit(
+                step, site, found, order, affected, clean, unscanned, earlier, is_aftermath, words
+            )
             if news:
                 earlier = earlier or site.name
 
@@ -95,3 +98,15 @@ class HitFinder:
             poisoned.move_to_end(name)
         while poisoned and next(iter(poisoned.values())) <= step.number - _REMEMBERED_STEPS:
             poisoned.popitem(last=False)
+
+
+def _last_clean(sites: list[Site], words: NDArray[np.int64]) -> tuple[str | None, list[str]]:
+    """The last of these sites whose output was scanned, and the later ones whose was not."""
+    peaks = decode_peaks(words[:, layout.SITE_PEAK])
+    unscanned: list[str] = []
+    for site in reversed(sites):
+        if not site.scans_output:
+            unscanned.insert(0, site.name)
+        elif not peaks[site.index] < 0:  # else it saw no live value
+            return site.name, unscanned
+    return None, unscanned

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,6 +11,9 @@ from nanprobe.device import layout, ops
 from nanprobe.device.ledger import Buffers
 from nanprobe.device.operands import OperandTable
 from nanprobe.incident.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from nanprobe.tracer.step import StepBatch
 
 Weights = Callable[[Snapshot], Mapping[str, torch.Tensor]]
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d+)(?:\.|$)")
@@ -32,6 +35,7 @@ class Site:
     operands: OperandTable
     space: int = layout.TOKENS
     scalars: dict[str, Any] = field(default_factory=dict)  # the same at every call
+    step_scalars: "Callable[[StepBatch], dict[str, Any]] | None" = None  # override those
     value_names: tuple[str, ...] = ()  # of the integers that differ from call to call
     # The parameters that the bad rows used. The writer reads them, after the fault.
     weights: Weights | None = None
@@ -41,6 +45,7 @@ class Site:
     expects_poison: bool = False
     # In every step, some site of each group must run. None for a site that may be skipped.
     group: str | None = None
+    scans_output: bool = True  # False if some calls leave none to scan. It is then never clean
     unkept: tuple[str, ...] = ()  # operands that the call reads, and no snapshot can hold
     writer: "Site | None" = None  # the write to the KV cache that comes just before this call
     model: str = "target"

@@ -31,6 +31,7 @@ class StepBatch:
     row_starts: Sequence[Integers] | None
     graph_mode: str = "none"
     purpose: str = "serving"
+    has_two_way_spans: bool = True  # whether a row may attend to a later one; True if unknown
     # These two are called after a hit, on another thread, so a healthy step pays nothing.
     # The KV blocks that hold a range of positions, for the request at a place in the batch.
     blocks: Callable[[int, range], set[int]] = lambda place, positions: set()
@@ -116,6 +117,7 @@ class Hit:
     order: int
     affected: list[int]
     last_clean_site: str | None
+    unscanned: list[str]  # sites that ran since that one, and whose output could not be scanned
     earlier_site: str | None  # where other requests went bad before, in the same step
     is_aftermath: bool  # of an incident that these requests already have
     site_words: NDArray[np.int64]  # the step's, for every site

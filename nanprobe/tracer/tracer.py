@@ -42,6 +42,7 @@ class Tracer:
             site.bind(index, self._buffers)
         self._steps = 0
         self._open: tuple[Step, Page] | None = None
+        self._has_begun = False  # since the last `confirm_step`
         # What the device was last told.
         self._is_paused = False
         self._ticket: Ticket | None = None
@@ -65,6 +66,7 @@ class Tracer:
         self.end()
         self._steps += 1  # also while paused, since ranks are matched by their step numbers
         if not (opened := self._open_step(batch)):
+            self._has_begun = self._is_paused
             return
         (step, page), background, now = opened, self.background, time.monotonic()
         generation = background.arming.generation(now)
@@ -77,6 +79,13 @@ class Tracer:
             self._buffers.mark_poisoned(poisoned, page.tensor, page.words)
         if kv_lens is not None:
             self._readback.send_lengths(step, page, kv_lens)
+        self._has_begun = True
+
+    def confirm_step(self) -> None:
+        """Call after each real forward, from a hook that shares nothing with that of `begin`."""
+        if not self._has_begun:
+            self.background.missed.miss(self._steps, "a forward ran, and no step was opened for it")
+        self._has_begun = False
 
     def idle(self, purpose: str = "dummy") -> None:
         """Call before a forward that serves no request. Only its cache writes are watched."""
@@ -88,7 +97,11 @@ class Tracer:
         """Call after the step's last probe. Does nothing if no step is open."""
         if self._open:
             sent, self._open = self._open, None
-            self._readback.send(*sent)
+            try:
+                self._readback.send(*sent)
+            except Exception:
+                self.background.missed.miss(self._steps, "a step's ledger could not be fetched")
+                raise
 
     def _open_step(self, batch: StepBatch) -> tuple[Step, Page] | None:
         was_paused, self._is_paused = self._is_paused, self.background.is_paused

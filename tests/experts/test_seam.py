@@ -150,7 +150,7 @@ def test_a_deferred_output_is_scanned_through_its_map(step):
 def test_a_deferred_output_that_is_not_scanned_is_listed(step):
     runner = Runner(_deferred(bad_slots=[0]), deferred=True)
     site, gaps = watch(runner)
-    assert gaps == ["the routed output of layers.0.mlp.experts"]
+    assert (gaps, site.scans_output) == (["the routed output of layers.0.mlp.experts"], False)
     assert step(runner, rows(2), site=site) == (None, None)
 
 

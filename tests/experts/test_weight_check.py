@@ -108,3 +108,18 @@ def test_the_time_limit_leaves_the_largest_tensors_unread(monkeypatch):
     model = holding(nn.Module(), large=torch.full((9,), math.nan), small=torch.full((1,), math.nan))
     report = Scanner(seconds=1.5).run(model)
     assert (report.faults, report.unread) == (["small is non-finite"], 1)
+
+
+@pytest.mark.parametrize("is_configured", [False, True])
+def test_an_mx_scale_is_read_as_e8m0_whatever_its_dtype_says(is_configured):
+    scales = torch.full((EXPERTS, 4, 4), 127, dtype=torch.uint8)  # 1.0, and E4M3's NaN
+    experts = holding(Experts(None, 8), w2_weight_scale=scales.view(torch.float8_e4m3fn))
+    config = SimpleNamespace(weight_quant_dtype="mxfp4", w2_scale=experts.w2_weight_scale)
+    experts.quant_method = SimpleNamespace(
+        moe_quant_config=config if is_configured else None, mxfp4_backend=Names.SOMETHING_NEW
+    )
+    model = nn.ModuleDict({"experts": experts})
+    assert Scanner().run(model).faults == []
+    scales[2, 1, 1] = 255
+    experts.w2_weight.data[2, 0, 0] = math.nan  # or an unread scale would go unreported
+    assert "experts.w2_weight_scale is non-finite for expert 2" in Scanner().run(model).faults

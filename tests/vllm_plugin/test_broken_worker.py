@@ -2,13 +2,14 @@
 
 import errno
 import os
+import re
 import resource
 
 import pytest
 
 from rig import Fault
-from tests.helpers import blame, cli_json, wait_until
-from tests.vllm_plugin.harness import SHORT, served, traced_engine
+from tests.helpers import blame, cli_json, run_cli, wait_until
+from tests.vllm_plugin.harness import SHORT, served, timeline_of, traced_engine
 
 
 def log_lines(traced, text):
@@ -35,6 +36,71 @@ def unpatch(worker):
     worker.patches.undo()
 
 
+def state(traced):
+    return cli_json("status", traced.folder)["workers"][0]["state"]
+
+
+def await_recovery(traced):
+    """Without the minute that a blind worker waits for another missed step."""
+
+    def hold(worker, seconds):
+        from nanprobe.tracer import missed_steps
+
+        before, missed_steps.HOLD_SECONDS = missed_steps.HOLD_SECONDS, seconds
+        return before
+
+    [seconds] = traced.engine.on_workers(hold, 0)
+    traced.run([SHORT])
+    traced.engine.on_workers(hold, seconds)
+    wait_until(lambda: state(traced) == "armed")
+
+
+def test_a_forward_that_passes_the_step_hook_by_makes_the_worker_blind(eager_fp16, expected):
+    def bypass(worker):
+        worker.hook = vars(worker.model_runner).pop("prepare_inputs")
+
+    engine, said = eager_fp16.engine, len(log_lines(eager_fp16, "this worker is blind"))
+    engine.dummy_step()
+    assert state(eager_fp16) == "armed"
+    engine.on_workers(bypass)
+    try:
+        assert served(engine) == expected
+        wait_until(lambda: state(eager_fp16) == "blind", 10)
+    finally:
+        engine.on_workers(
+            lambda worker: setattr(worker.model_runner, "prepare_inputs", worker.hook)
+        )
+    [line] = log_lines(eager_fp16, "this worker is blind")[said:]
+    assert "no step was opened" in line
+    metrics = run_cli("status", eager_fp16.folder, "--prometheus").stdout
+    assert re.search(r'nanprobe_state\{.*state="blind".*\} 1', metrics)
+
+    _, [incident] = eager_fp16.run([SHORT], Fault("decode", layer=1))
+    assert "blind" in timeline_of(incident).events["name"]
+    assert state(eager_fp16) == "blind"  # one good step does not vouch for the next
+    await_recovery(eager_fp16)
+
+
+@pytest.mark.parametrize(
+    ("target", "reason"),
+    [
+        ("engines.vllm.runner.RunnerSeams.mapped_blocks", "no step was opened"),
+        ("tracer.readback.Readback.send", "could not be fetched"),
+        ("tracer.hits.HitFinder.find", "could not be examined"),
+    ],
+)
+def test_a_failure_at_any_stage_of_a_step_makes_the_worker_blind(eager_fp16, target, reason):
+    engine = eager_fp16.engine
+    engine.on_workers(patch, f"nanprobe.{target}", ZeroDivisionError("staged"))
+    try:
+        eager_fp16.run([SHORT], max_tokens=1)
+        wait_until(lambda: state(eager_fp16) == "blind", 10)
+    finally:
+        engine.on_workers(unpatch)
+    assert reason in log_lines(eager_fp16, "this worker is blind")[-1]
+    await_recovery(eager_fp16)
+
+
 def test_an_exception_in_every_wrapper_is_logged_once_for_each(eager_fp16, expected):
     engine = eager_fp16.engine
     for name in ("site.Site.probe", "tracer.Tracer.begin", "tracer.Tracer.end"):
@@ -49,6 +115,7 @@ def test_an_exception_in_every_wrapper_is_logged_once_for_each(eager_fp16, expec
     assert all(place.endswith("The model runs on.") for place in places)
     _, [incident] = eager_fp16.run([SHORT], Fault("decode", layer=1))
     assert (blame(incident), incident["unwatched"]) == (("attention.decode", 1, "computed"), [])
+    await_recovery(eager_fp16)
 
 
 def test_vllms_own_exception_passes_through_unchanged(eager_fp16):

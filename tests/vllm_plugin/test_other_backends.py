@@ -75,7 +75,11 @@ def test_kind_e_a_later_request_inherits_a_poisoned_prefix(traced, extra):
     assert (blame(reader)[1:], affected(reader)) == ((2, "cache"), [later.id])
     assert reader["links"] == [{"relation": "written_by", "incident": origin["id"]}]
     assert reader["repeats"]["count"] == 1
-    for advice in ("/reset_prefix_cache", "VLLM_SERVER_DEV_MODE", "KV connector"):
+    for advice in (
+        "/reset_prefix_cache?reset_running_requests=true",
+        "VLLM_SERVER_DEV_MODE",
+        "KV connector",
+    ):
         assert advice in evidence(reader)
     assert "!" not in unrelated.text
     assert cli_json("show", traced.folder)["id"] == origin["id"]

@@ -31,6 +31,19 @@ def first_site_for_a_bad_mlp(traced):
     return incident["origin"]["site"]
 
 
+def reorders(worker):
+    from torch._inductor import config
+
+    return config.reorder_for_peak_memory
+
+
+def tuning_key(worker):
+    """The name under which vLLM keeps the kernels that FlashInfer's tuning chose."""
+    from vllm.model_executor.warmup.flashinfer_autotune_cache import flashinfer_autotune_cache_hash
+
+    return flashinfer_autotune_cache_hash(worker.model_runner)
+
+
 def test_off_again_loads_the_plain_entry_and_traces_nothing(engines, mode):
     with engines.start(mode, "0") as plain:
         assert served(plain.engine) == engines.served(mode, "0")
@@ -56,12 +69,16 @@ def test_each_level_gets_its_own_probes(engines, mode):
     with engines.start(mode, "deep") as traced:
         assert first_site_for_a_bad_mlp(traced) == f"{MLP}.down_proj"
         assert "may slow serving" in traced.engine.log
+        assert traced.engine.on_workers(reorders) == [False]
+        tuning = traced.engine.on_workers(tuning_key)
         assert traced.run([SHORT, SHORT], Fault("moe", rows="padding"))[1] == []
     with engines.start(mode, "standard") as traced:
         assert FROM_CACHE in traced.engine.log
         assert first_site_for_a_bad_mlp(traced) == MLP
+        assert traced.engine.on_workers(tuning_key) == tuning
     with engines.start(mode, "light") as traced:
         assert FROM_CACHE in traced.engine.log  # the plain entry
+        assert traced.engine.on_workers(tuning_key) == tuning
         assert first_site_for_a_bad_mlp(traced) == "final_hidden_states"
         [incident] = traced.run([SHORT], Fault("decode", layer=1))[1]
         assert (blame(incident), incident["repeats"]["count"]) == (("module", None, "bad_input"), 0)

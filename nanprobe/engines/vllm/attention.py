@@ -1,6 +1,8 @@
 """Finds the attention layers. Their bodies are opaque ops, so a probe there breaks no fusion."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -10,7 +12,11 @@ from nanprobe.engines.vllm import masks, mla
 from nanprobe.engines.vllm.kv_cache import PAGED_OPERANDS, LayerCache
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.numerics.formats import FLOATS
 from nanprobe.tracer.site import Site
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.attention import Attention, MLAAttention
 
 _OPERANDS = OperandTable(
     [
@@ -22,9 +28,8 @@ _OPERANDS = OperandTable(
 
 
 def watch(plan: Plan) -> None:
+    """Layers of any other class are left for the inventory to list."""
     from vllm.model_executor.layers.attention import Attention, MLAAttention
-    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-    from vllm.model_executor.layers.mamba.abstract import MambaBase
 
     for path, layer in plan.modules():
         if isinstance(layer, MLAAttention):
@@ -36,13 +41,9 @@ def watch(plan: Plan) -> None:
         elif isinstance(layer, Attention):
             with plan.seam(path):
                 _watch_ordinary(plan, path, layer)
-        elif isinstance(layer, AttentionLayerBase) and not isinstance(layer, MambaBase):
-            name = type(layer).__name__
-            if name.endswith("Attention"):  # the others only hold a cache
-                plan.skip(path, f"{name} is this model's own attention, with no known seam")
 
 
-def _watch_ordinary(plan: Plan, path: str, layer: Any) -> None:
+def _watch_ordinary(plan: Plan, path: str, layer: Attention) -> None:
     if layer.attn_type not in ("decoder", "encoder_only"):
         plan.skip(path, "the rows of an encoder or of cross-attention are not the batch's tokens")
         return
@@ -51,6 +52,8 @@ def _watch_ordinary(plan: Plan, path: str, layer: Any) -> None:
     plan.add(site)
     cache = LayerCache(plan, path, layer) if layer.attn_type == "decoder" else None
     site.writer = cache.site if cache else None
+    if cache:
+        plan.cache_checks.append(cache.check_pages)
     impl = layer.impl
     constants = {
         "softmax_scale": impl.scale,
@@ -62,12 +65,13 @@ def _watch_ordinary(plan: Plan, path: str, layer: Any) -> None:
         "kv_cache_dtype": layer.kv_cache_dtype,
         "unmodelled": masks.unmodelled(plan.config, layer),
     }
+    site.step_scalars = masks.by_step(plan.config, layer)
     if masks.weights(impl):
         site.weights = lambda _: masks.weights(impl)
 
     def probe(
         _: Any,
-        layer: Any,
+        layer: Attention,
         query: torch.Tensor,
         key: torch.Tensor | None,
         value: torch.Tensor | None,
@@ -85,6 +89,7 @@ def _watch_ordinary(plan: Plan, path: str, layer: Any) -> None:
         site.scalars = constants | scales
         if getattr(attn_metadata, "causal", None) is False:  # as for a draft of several tokens
             site.scalars["causal"] = False
+        _check_output(plan, site, output)
         if cache:
             tensors |= cache.paged_operands(site)
         site.probe(tensors)
@@ -92,7 +97,7 @@ def _watch_ordinary(plan: Plan, path: str, layer: Any) -> None:
     observe(impl, "forward", after=probe)
 
 
-def _watch_whole_mla(plan: Plan, path: str, layer: Any) -> None:
+def _watch_whole_mla(plan: Plan, path: str, layer: MLAAttention) -> None:
     """Sparse and context-parallel MLA have partial results that may be unwritten by design."""
     site = Site(path, "attention", layer.attn_backend.get_name(), "opaque_attention", _OPERANDS)
     site.group, site.expects_poison, site.unkept = path, True, ("kv_cache",)
@@ -106,6 +111,14 @@ def _watch_whole_mla(plan: Plan, path: str, layer: Any) -> None:
         *_: Any,
         **__: Any,
     ) -> None:
+        _check_output(plan, site, output)
         site.probe({"output": output, "q": q, "k": k_c_normed, "v": k_pe})
 
     observe(layer, "forward_impl", after=probe)
+
+
+def _check_output(plan: Plan, site: Site, output: torch.Tensor) -> None:
+    """Fused with the next layer's quantiser, the kernel may write packed FP4."""
+    if output.dtype not in FLOATS and site.scans_output:
+        site.scans_output = False
+        plan.skip("the output of attention", "it is packed FP4, which cannot hold a NaN")

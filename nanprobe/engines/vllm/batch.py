@@ -1,6 +1,8 @@
 """Tells the tracer where a step begins and ends, and who is in it."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -9,15 +11,20 @@ from nanprobe.engines.vllm.plan import Plan
 from nanprobe.tracer.step import StepBatch
 from nanprobe.tracer.tracer import Tracer
 
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu_worker import Worker
 
-def row_capacities(runner: Any) -> list[int]:
+
+def row_capacities(runner: GPUModelRunner) -> list[int]:
     return [runner.max_num_tokens, runner.max_num_tokens, runner.max_num_reqs]
 
 
 def follow_steps(plan: Plan, tracer: Tracer) -> None:
     runner, is_last_stage = plan.runner, plan.seams.is_last_stage()
     # The host counts draft tokens that the device may since have rejected.
-    is_speculative = getattr(plan.config, "speculative_config", None) is not None
+    is_speculative = plan.config.speculative_config is not None
 
     def begin(batch: StepBatch, seq_lens: Tensor) -> None:
         # Warm-up sends made-up requests down this same path.
@@ -42,3 +49,21 @@ def follow_steps(plan: Plan, tracer: Tracer) -> None:
         observe(runner, "pool", always=tracer.end)
     observe(runner, "_dummy_run", before=idle, always=tracer.end)
     observe(runner, "capture_model", before=idle, always=tracer.end)
+
+
+def confirm_steps(worker: Worker, tracer: Tracer) -> None:
+    """Holds the hooks above to account, so it must rely on none of them, nor on the runner.
+
+    The scheduler's own count says whether a call was a real forward.
+    """
+    warming_up: list[bool] = []
+
+    def executed(_: Any, scheduler_output: SchedulerOutput, *__: Any, **___: Any) -> None:
+        if scheduler_output.total_num_scheduled_tokens and not warming_up:
+            tracer.confirm_step()
+
+    def warm_up(*_: Any, **__: Any) -> None:
+        warming_up.append(True)
+
+    observe(worker, "compile_or_warm_up_model", before=warm_up, always=warming_up.clear)
+    observe(worker, "execute_model", after=executed)

@@ -1,10 +1,17 @@
 """Which KV blocks each request holds. The runner keeps that on the device only."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nanprobe.engines.vllm.patching import observe
+from nanprobe.tracer.step import Integers
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.block_table import BlockTables
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 Blocks = tuple[list[int], ...]  # one list for each group of layers
 
@@ -12,14 +19,14 @@ Blocks = tuple[list[int], ...]  # one list for each group of layers
 class BlockOwners:
     """Listens as blocks are handed out, which in most steps is never."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: GPUModelRunner) -> None:
         self._runner = runner
-        self._tables: Any = None
+        self._tables: BlockTables
         self._by_slot: list[Blocks] = [()] * runner.max_num_reqs
         if hasattr(runner, "initialize_kv_cache"):
             observe(runner, "initialize_kv_cache", after=self._listen)
 
-    def freeze(self, slots: Sequence[int]) -> Callable[[int, range], set[int]]:
+    def freeze(self, slots: Integers) -> Callable[[int, range], set[int]]:
         """A request's lists only grow, and its successor gets new ones, so a shallow copy holds."""
         return functools.partial(self._blocks, self._by_slot.copy(), slots)
 
@@ -35,7 +42,7 @@ class BlockOwners:
                 held.extend(ids)
 
     def _blocks(
-        self, by_slot: list[Blocks], slots: Sequence[int], place: int, positions: range
+        self, by_slot: list[Blocks], slots: Integers, place: int, positions: range
     ) -> set[int]:
         return holding(positions, by_slot[slots[place]], self._tables.block_sizes)
 

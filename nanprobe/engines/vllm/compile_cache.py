@@ -1,9 +1,13 @@
-"""Gives traced and untraced runs separate entries in vLLM's compile cache.
+"""Gives traced and untraced runs separate entries in two of vLLM's caches.
 
-vLLM's key knows nothing of hooks. Left alone, a plain entry would load without the probes, and a
-traced entry would crash the next plain start.
+vLLM's keys know nothing of hooks. Left alone, a plain run's compiled code would load without the
+probes, and a traced run's would crash the next plain start.
+
+Nothing here may change what vLLM hashes of its configuration. That hash also names FlashInfer's
+tuning results, and tuning again may pick other kernels than those that had the fault.
 """
 
+import functools
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -14,42 +18,52 @@ from nanprobe.engines.vllm.batch import row_capacities
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.settings import Settings
 
+_FACTOR = "NANPROBE_COMPILE_KEY"
+
 
 def separate(plan: Plan, settings: Settings) -> None:
     """Must run before the first forward."""
-    if not plan.traced:
-        return  # the compiled code is vLLM's own, and so is its cache
+    from vllm import envs
+
+    if not (plan.traced and plan.is_compiled):
+        envs.environment_variables.pop(_FACTOR, None)  # an earlier engine's, in this process
+        return
     # All that the compiled code has as constants.
     sites = [(site.index, site.name, site.operands.codes) for site in plan.traced]
     sizes = len(plan.sites), settings.arena_size, row_capacities(plan.runner)
-    facts = nanprobe.__version__, layout.FINGERPRINT, settings.level, settings.kernels, sizes, sites
-    key = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+    key = _key(layout.FINGERPRINT, settings.level, settings.kernels, sizes, sites)
+    # The compile cache hashes every entry of this table, and no other cache does.
+    envs.environment_variables[_FACTOR] = lambda: key
 
-    extra = plan.config.additional_config
-    if isinstance(extra, dict):
-        plan.config.additional_config = {**extra, "nanprobe": key}  # the dict may be the user's
-    else:
-        plan.config.additional_config = _Keyed(extra, key)
     compilation = plan.config.compilation_config
     # Inductor cannot know that opaque ops probe too, so to save memory it may run one early.
     is_split = compilation.splitting_ops and not compilation.use_inductor_graph_partition
     if settings.level == "deep" or not is_split:
-        compilation.inductor_compile_config.setdefault("reorder_for_peak_memory", False)
+        import torch._inductor.config
+
+        torch._inductor.config.reorder_for_peak_memory = False
     # A folder that the user chose is used as it is, with no key in its path.
     if compilation.cache_dir:
         compilation.cache_dir = str(Path(compilation.cache_dir) / f"nanprobe-{key}")
 
 
-class _Keyed:
-    """Stands for an `additional_config` that is an object with its own hash."""
+def separate_startup_plan(settings: Settings) -> None:
+    """A saved plan holds the KV cache's size, and a plain run's leaves no room for the arena."""
+    from vllm import envs
 
-    def __init__(self, inner: Any, key: str) -> None:
-        self.__dict__.update(_inner=inner, _key=key)
+    if not getattr(envs, "VLLM_ENABLE_STARTUP_PLAN", False):  # which earlier releases lack
+        return
+    from vllm.v1.worker import startup_plan
 
-    def compute_hash(self) -> str:
-        return f"{self._inner.compute_hash()}-nanprobe-{self._key}"
+    fingerprint = startup_plan.compute_plan_fingerprint
+    fingerprint = getattr(fingerprint, "__wrapped__", fingerprint)
 
-    def __getattr__(self, name: str) -> Any:
-        if "_inner" not in self.__dict__:  # while being copied
-            raise AttributeError(name)
-        return getattr(self._inner, name)
+    @functools.wraps(fingerprint)
+    def with_key(*args: Any, **kwargs: Any) -> str:
+        return f"{fingerprint(*args, **kwargs)}-{_key(settings.level, settings.arena_size)}"
+
+    startup_plan.compute_plan_fingerprint = with_key
+
+
+def _key(*facts: object) -> str:
+    return hashlib.sha256(repr((nanprobe.__version__, *facts)).encode()).hexdigest()[:12]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nanprobe.engines.vllm import linears, moe
+from nanprobe.engines.vllm import inventory, linears, moe, sharding
 from nanprobe.engines.vllm.mlp import OPERANDS
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.traced import ForwardWatcher, GemmWatcher
@@ -15,6 +15,16 @@ _OTHER_ROWS = ("kv_b_proj", "shared_expert", "indexer", "lm_head", "logits_proce
 _ROUTERS = ("GateLinear", "ReplicatedLinear")
 
 
+def has_whole_rows(plan: Plan) -> bool:
+    """Whether every rank has all of the batch's tokens between the blocks."""
+    from vllm.model_executor.layers.linear import RowParallelLinear
+
+    own = (block.module for block in inventory.blocks(plan) if block.decoder_layer is not None)
+    last = (each for mlp in own for each in mlp.modules() if isinstance(each, RowParallelLinear))
+    is_sharded = any(sharding.may_get_a_shard(plan, each) for each in last)
+    return not (is_sharded or plan.config.parallel_config.use_sequence_parallel_moe)
+
+
 def watch(plan: Plan) -> None:
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
     from vllm.model_executor.layers.linear import LinearBase
@@ -25,10 +35,6 @@ def watch(plan: Plan) -> None:
     opaque: list[Any] = [*runners, *(m for _, m in modules if isinstance(m, AttentionLayerBase))]
     inside = {part for each in opaque for part in each.modules()}
     routers = {each.gate for each in runners.values()}
-    is_sharded = getattr(plan.config.parallel_config, "use_sequence_parallel_moe", False)
-    if is_sharded:
-        plan.skip("the submodules", "sequence parallelism spreads their rows over ranks")
-        return
     for path, module in modules:
         if any(name in path for name in _OTHER_ROWS) or (
             module in inside and module not in routers

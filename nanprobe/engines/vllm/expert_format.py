@@ -3,8 +3,10 @@
 All of it is host state. Nothing here touches a device value.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,14 @@ from torch import Tensor
 from nanprobe.engines.vllm import linears
 from nanprobe.engines.vllm.older import expert_tensors
 
-_BACKEND_FIELDS = ("nvfp4_backend", "wna16_backend", "fp8_backend", "unquantized_backend")
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+_BACKEND_FIELDS = [
+    f"{x}_backend" for x in ("nvfp4", "mxfp4", "wna16", "fp8", "mxfp8", "unquantized")
+]
 _FORMATS = {"None": "unquantised", "torch.float8_e4m3fn": "FP8", "nvfp4": "NVFP4", "int4": "INT4"}
 _LAYOUTS = {
     ("unquantised", "TRITON"): "plain",
@@ -70,18 +79,18 @@ def is_small(tensor: Tensor) -> bool:
     return tensor.dim() <= 1 or tensor.numel() <= _FEW * len(tensor)
 
 
-def kernel_of(experts: Any) -> Any:
+def kernel_of(experts: RoutedExperts) -> Any:
     method = experts.quant_method
     whole = getattr(method, "moe_kernel", None) or getattr(method, "kernel", None)  # as in 0.18
     return getattr(whole, "fused_experts", method)
 
 
-def kernel_name(experts: Any, kernel: Any) -> str:
+def kernel_name(experts: RoutedExperts, kernel: Any) -> str:
     form, backend = _format(experts), _backend(experts)
     return f"{type(kernel).__name__}, {form} {backend}".rstrip()
 
 
-def tensors_of(experts: Any) -> ExpertTensors:
+def tensors_of(experts: RoutedExperts) -> ExpertTensors:
     config, kernel = experts.quant_method.moe_quant_config, kernel_of(experts)
     own = linears.own_parameters(experts) | expert_tensors.loose_scales(experts)
     operands = {"w1": getattr(experts, "w13_weight", None)}
@@ -98,14 +107,14 @@ def tensors_of(experts: Any) -> ExpertTensors:
             arguments[field] = name = names.get(tensor.data_ptr(), field)
             own.setdefault(name, tensor.data)
     tensors = {
-        name: linears.readable(name, tensor, _backend(experts))
+        name: _readable(experts, name, tensor)
         for name, tensor in own.items()
         if name in arguments.values() or "scale" in name
     }
     return ExpertTensors(tensors, arguments)
 
 
-def describe(runner: Any) -> dict[str, Any]:
+def describe(runner: MoERunner) -> dict[str, Any]:
     """The snapshot's scalars. docs/moe.md explains each."""
     experts, config = runner.routed_experts, runner.moe_config
     quantization, form = experts.quant_method.moe_quant_config, _format(experts)
@@ -141,26 +150,38 @@ def describe(runner: Any) -> dict[str, Any]:
     }
 
 
-def _method(experts: Any) -> Any:
+def _readable(experts: RoutedExperts, name: str, tensor: Tensor) -> Tensor:
+    """TRT-LLM takes an MX format's E8M0 scales under E4M3's dtype, in which 1.0 reads as NaN."""
+    tensor = linears.readable(name, tensor, _backend(experts))
+    is_mx = _format(experts).startswith("MX")
+    if is_mx and "scale" in name and tensor.dtype == torch.float8_e4m3fn:
+        return tensor.view(torch.float8_e8m0fnu)
+    return tensor
+
+
+def _method(experts: RoutedExperts) -> Any:
     """With all-to-all kernels, vLLM may wrap the method that loaded the weights."""
     return getattr(experts.quant_method, "old_quant_method", experts.quant_method)
 
 
-def _backend(experts: Any) -> str:
+def _backend(experts: RoutedExperts) -> str:
     method = _method(experts)
     found = (getattr(method, field, None) for field in _BACKEND_FIELDS)
     named = getattr(method, "kernel_backend", "").upper()  # INT4 in 0.18 and 0.20
     return next((str(each.name) for each in found if each is not None), named)
 
 
-def _format(experts: Any) -> str:
+def _format(experts: RoutedExperts) -> str:
     if (config := experts.quant_method.moe_quant_config) is None:
-        return "unquantised" if hasattr(_method(experts), "unquantized_backend") else "unknown"
+        known = {"unquantized_backend": "unquantised", "mxfp4_backend": "MXFP4"}
+        return next(
+            (known[field] for field in known if hasattr(_method(experts), field)), "unknown"
+        )
     dtype = str(config.weight_quant_dtype)
     return _FORMATS.get(dtype, dtype.removeprefix("torch.").upper())
 
 
-def _activation_scale(experts: Any) -> str:
+def _activation_scale(experts: RoutedExperts) -> str:
     if (config := experts.quant_method.moe_quant_config) is None:
         return "none" if _format(experts) == "unquantised" else "unknown"
     if config.quant_dtype is None:
@@ -173,7 +194,7 @@ def _activation_scale(experts: Any) -> str:
     return "batch" if is_whole else "row"
 
 
-def _tensor_field(config: Any, field: str) -> Tensor | None:
+def _tensor_field(config: FusedMoEQuantConfig | None, field: str) -> Tensor | None:
     try:
         value = getattr(config, field, None)
     except AssertionError:  # vLLM's accessor, where a scale is wrapped in another library's class

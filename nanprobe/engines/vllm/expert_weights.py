@@ -1,9 +1,11 @@
 """Chooses the weights for an MoE's snapshot. On the writer's thread, it may only make views."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanprobe.diagnosis.damage import describe, numbered
 from nanprobe.engines.vllm import expert_format, linears
@@ -12,11 +14,14 @@ from nanprobe.reference import routing
 from nanprobe.reference.base import UnavailableError
 from nanprobe.tracer.evidence import WEIGHT_BUDGET, Selection
 
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-def scalars(runner: Any) -> dict[str, Any]:
+
+def scalars(runner: MoERunner) -> dict[str, Any]:
     """The scalars that refer to the weights by name."""
     found = expert_format.tensors_of(runner.routed_experts)
-    shared = _shared_experts(runner)
+    shared = shared_experts(runner)
     dense = {"divisors": []} if shared is None else _describe_shared(shared)
     divisors = [f"experts.{name}" for name in found.divisors]
     first = found.arguments.get("a1_gscale")
@@ -37,7 +42,7 @@ def scalars(runner: Any) -> dict[str, Any]:
     }
 
 
-def select(runner: Any, snapshot: Snapshot) -> Selection:
+def select(runner: MoERunner, snapshot: Snapshot) -> Selection:
     """Asked twice: the experts cannot be chosen until the bias and the map have been read."""
     experts = runner.routed_experts
     whole, by_expert = _routing_weights(runner), {}
@@ -50,7 +55,7 @@ def select(runner: Any, snapshot: Snapshot) -> Selection:
         return Selection(whole, ask_again=True)
 
     selection = Selection(whole)
-    if (shared := _shared_experts(runner)) is not None:
+    if (shared := shared_experts(runner)) is not None:
         weights = linears.parameters(shared, "shared_experts")
         selection.add(weights, needed=_is_suspect(snapshot, "shared_output"))
     try:
@@ -90,7 +95,7 @@ def _add_experts(selection: Selection, by_expert: dict[str, Tensor], snapshot: S
         )
 
 
-def _routing_weights(runner: Any) -> dict[str, Tensor]:
+def _routing_weights(runner: MoERunner) -> dict[str, Tensor]:
     experts, found = runner.routed_experts, {}
     if runner.gate is not None:
         found = linears.parameters(runner.gate, "gate")
@@ -102,15 +107,16 @@ def _routing_weights(runner: Any) -> dict[str, Tensor]:
     return found
 
 
-def _shared_experts(runner: Any) -> Any:
+def shared_experts(runner: MoERunner) -> nn.Module | None:
     return None if runner.shared_experts is None else runner.shared_experts._layer
 
 
-def _describe_shared(shared: Any) -> dict[str, Any]:
+def _describe_shared(shared: nn.Module) -> dict[str, Any]:
+    from vllm.model_executor.layers.linear import RowParallelLinear
+
     found = linears.describe(shared, "shared_experts")
-    is_summed_over_ranks = any(
-        getattr(each, "reduce_results", False) and each.tp_size > 1 for each in shared.children()
-    )
+    closing = (each for each in shared.children() if isinstance(each, RowParallelLinear))
+    is_summed_over_ranks = any(each.reduce_results and each.tp_size > 1 for each in closing)
     return found if is_summed_over_ranks else found | linears.structure(shared, "shared_experts")
 
 

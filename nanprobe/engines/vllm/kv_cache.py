@@ -1,7 +1,9 @@
 """One layer's KV cache: its pages, its null block, and the site of the write to it."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,8 +13,11 @@ from nanprobe.device.operands import Operand, OperandTable
 from nanprobe.engines.vllm.older import split_cache
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.runner import Paging
-from nanprobe.numerics.formats import as_integers
+from nanprobe.numerics.formats import FLOATS, as_integers
 from nanprobe.tracer.site import Site
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.attention import Attention, MLAAttention
 
 _NULL_BLOCK = Operand("null_block", "cache", layout.WHOLE, layout.HAZARD)
 PAGED_OPERANDS = (
@@ -40,13 +45,14 @@ class LayerCache:
     so a bad write shows there and the snapshot tells the two apart.
     """
 
-    def __init__(self, plan: Plan, path: str, layer: Any) -> None:
-        self._runner, self._seams, self._layer = plan.runner, plan.seams, layer
-        self._owner = layer.kv_sharing_target_layer_name or layer.layer_name
-        backend = f"{type(layer.impl).__name__}.do_kv_cache_update"
+    def __init__(self, plan: Plan, path: str, layer: Attention | MLAAttention) -> None:
+        self._plan, self._runner, self._layer = plan, plan.runner, layer
+        # MLA's layers can share a cache only from 0.34.
+        self._owner = getattr(layer, "kv_sharing_target_layer_name", None) or layer.layer_name
+        backend = _writer_name(plan, layer)
         self.site = plan.add(Site(f"{path}.kv_write", "kv_write", backend, "kv_write", _WRITE))
         self.site.writer = self.site
-        plan.null_scans.append(lambda: self.site.probe({"null_block": self.null_block()}))
+        plan.cache_checks.append(self._check_null_block)
 
     def pages(self) -> Tensor:
         """The cache in its true dtype. A format that mixes several in a row stays bytes."""
@@ -69,9 +75,10 @@ class LayerCache:
         The indices are the runner's own buffers, since each backend holds them differently.
         """
         pages, paging = self.pages(), self.paging()
-        if paging is None or pages.dim() not in (4, 5) or pages.shape[2] != paging.page_size:
+        if paging is None or not _are_paged_as(pages, paging):
             site.unkept = ("kv_cache",)
             return {}
+        site.unkept = ()
         ordered = _in_memory_order(pages)
         site.page_size, site.pages_per_block = paging.page_size, paging.pages_per_block
         site.scalars["slot_axis"] = 2 if ordered is pages else 1
@@ -95,12 +102,41 @@ class LayerCache:
 
     def paging(self) -> Paging | None:
         """Never kept: vLLM builds a cache and its tables for profiling, and then the real ones."""
-        return None if self._group is None else self._seams.paging(self._group, self._owner)
+        return None if self._group is None else self._plan.seams.paging(self._group, self._owner)
+
+    def check_pages(self) -> None:
+        """Says so if `paged_operands` will find nothing to keep."""
+        if (paging := self.paging()) is None or not _are_paged_as(self.pages(), paging):
+            reason = f"the layout of {self._layer.attn_backend.get_name()}'s pages is not known"
+            self._plan.skip("the KV cache", reason)
+
+    def _check_null_block(self) -> None:
+        block = self.null_block()
+        if block is not None and block.dtype in FLOATS:
+            self.site.probe({"null_block": block})
+        elif self.pages().numel():
+            self._plan.skip("the null block", "its memory holds values of several formats")
 
     @functools.cached_property
     def _group(self) -> int | None:
         groups = enumerate(self._runner.kv_cache_config.kv_cache_groups)
         return next((index for index, group in groups if self._owner in group.layer_names), None)
+
+
+def _writer_name(plan: Plan, layer: Attention | MLAAttention) -> str:
+    """A compiler pass may fuse the write with the rotary embedding, for the sizes that it suits."""
+    from vllm.model_executor.layers.attention import MLAAttention
+
+    impl, passes = type(layer.impl).__name__, plan.config.compilation_config.pass_config
+    flag, fused = "fuse_rope_kvcache", f"{impl}.do_rope_and_kv_cache_update"
+    if isinstance(layer, MLAAttention):
+        flag, fused = "fuse_rope_kvcache_cat_mla", "concat_and_cache_mla_rope_fused"
+    plain = f"{impl}.do_kv_cache_update"
+    return f"{fused} or {plain}" if plan.is_compiled and getattr(passes, flag, False) else plain
+
+
+def _are_paged_as(pages: Tensor, paging: Paging) -> bool:
+    return pages.dim() in (4, 5) and pages.shape[2] == paging.page_size
 
 
 def _in_memory_order(pages: Tensor) -> Tensor:

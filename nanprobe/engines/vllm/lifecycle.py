@@ -1,9 +1,11 @@
 """Sleep, wake-up, changes of weights and shutdown."""
 
+from __future__ import annotations
+
 import atexit
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nanprobe.engines.vllm.identity import identify
 from nanprobe.engines.vllm.patching import observe
@@ -12,6 +14,10 @@ from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.monitor import Monitor
 from nanprobe.tracer.threads import DiskWatch
 from nanprobe.tracer.tracer import Tracer
+
+if TYPE_CHECKING:
+    from vllm.distributed.eplb.eplb_state import EplbState
+    from vllm.v1.worker.gpu_worker import Worker
 
 _SHUTDOWN_SECONDS = 10.0
 # Each of these unmaps or rewrites weights that the writer may be about to read.
@@ -27,7 +33,7 @@ _WEIGHT_EVENTS = {
 }
 
 
-def follow(worker: Any, tracer: Tracer) -> None:
+def follow(worker: Worker, tracer: Tracer) -> None:
     def note(event: str, method: str, *_: Any, **__: Any) -> None:
         tracer.weights_will_change(event, method)
 
@@ -43,7 +49,7 @@ def follow(worker: Any, tracer: Tracer) -> None:
     _at_shutdown(worker, lambda: tracer.close(_SHUTDOWN_SECONDS))
 
 
-def follow_blind(worker: Any, settings: Settings) -> None:
+def follow_blind(worker: Worker, settings: Settings) -> None:
     """Tracing could not start. `status` and the metrics must say that, and not just nothing."""
     try:
         identity = identify(worker, settings)
@@ -55,7 +61,7 @@ def follow_blind(worker: Any, settings: Settings) -> None:
     _at_shutdown(worker, lambda: monitor.close(leaves_heartbeat=True))
 
 
-def _at_shutdown(worker: Any, finish: Callable[[], None]) -> None:
+def _at_shutdown(worker: Worker, finish: Callable[[], None]) -> None:
     def close() -> None:
         atexit.unregister(close)
         finish()
@@ -64,7 +70,7 @@ def _at_shutdown(worker: Any, finish: Callable[[], None]) -> None:
     atexit.register(close)  # an engine in the caller's own process may never be shut down
 
 
-def _follow_balancer(balancer: Any, tracer: Tracer) -> None:
+def _follow_balancer(balancer: EplbState, tracer: Tracer) -> None:
     def rearranging(*_: Any, **__: Any) -> None:
         tracer.weights_will_change("expert_rebalance", "rearrange")
 

@@ -1,18 +1,22 @@
 """What a dense linear layer computes with: its kernel, its layout, its weights and scales."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanprobe.tracer import functions
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.linear import LinearBase
 
 # A kernel divides its input by these, or by their reciprocals.
 DIVISORS = ("input_scale", "input_global_scale_inv")
 # These repack 8-bit scales into formats of their own, under the dtype that they came with.
 _REPACKERS = ("marlin", "humming", "b12x", "w4a16")
 _LAYOUTS = {
-    "UnquantizedLinearMethod": "plain",
     "EmulationNvFp4LinearKernel": "nvfp4.plain",
     "CutlassNvFp4LinearKernel": "nvfp4.cutlass",
     "FlashInferCutlassNvFp4LinearKernel": "nvfp4.cutlass",
@@ -32,15 +36,16 @@ _LAYOUTS = {
 _INT4 = ("uint4", "uint4b8")
 
 
-def is_unquantized(linear: Any) -> bool:
-    return type(linear.quant_method).__name__.startswith("Unquantized")
+def is_unquantized(linear: LinearBase) -> bool:
+    """Some models subclass the method, to choose a faster kernel for the same weights."""
+    return any(kind.__name__.startswith("Unquantized") for kind in type(linear.quant_method).mro())
 
 
-def kernel_name(linear: Any) -> str:
+def kernel_name(linear: LinearBase) -> str:
     return type(_kernel(linear)).__name__
 
 
-def parameters(module: Any, prefix: str = "") -> dict[str, Tensor]:
+def parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     """Views of what the module and its children hold, each under the name that kernels use."""
     found = {}
     for path, part in module.named_modules(prefix=prefix):
@@ -50,7 +55,7 @@ def parameters(module: Any, prefix: str = "") -> dict[str, Tensor]:
     return found
 
 
-def own_parameters(module: Any) -> dict[str, Tensor]:
+def own_parameters(module: nn.Module) -> dict[str, Tensor]:
     """vLLM leaves the checkpoint's names in place for reloads, as aliases or as retired tensors."""
     return {
         getattr(tensor, "runtime_name", name): tensor.data
@@ -67,7 +72,7 @@ def readable(name: str, tensor: Tensor, kernel: str) -> Tensor:
     return tensor
 
 
-def describe(module: Any, prefix: str = "") -> dict[str, Any]:
+def describe(module: nn.Module, prefix: str = "") -> dict[str, Any]:
     """The scalars for the linear layers in `module`, named as in `parameters`."""
     from vllm.model_executor.layers.linear import LinearBase
 
@@ -79,7 +84,7 @@ def describe(module: Any, prefix: str = "") -> dict[str, Any]:
     return scalars | {"divisors": [name for name in names if name.rpartition(".")[2] in DIVISORS]}
 
 
-def structure(mlp: Any, prefix: str = "") -> dict[str, Any]:
+def structure(mlp: nn.Module, prefix: str = "") -> dict[str, Any]:
     """The scalars `layers` and `function`, if the MLP is two linear layers around an activation."""
     from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
@@ -97,7 +102,7 @@ def structure(mlp: Any, prefix: str = "") -> dict[str, Any]:
     return {f"{prefix}.{key}".lstrip("."): value for key, value in found.items()}
 
 
-def activation_scale(linear: Any) -> str:
+def activation_scale(linear: LinearBase) -> str:
     """What the scale of the layer's quantised input depends on. docs/moe.md lists the values."""
     if is_unquantized(linear):
         return "none"
@@ -109,7 +114,7 @@ def activation_scale(linear: Any) -> str:
     return "batch" if key.scale.group_shape.is_per_tensor() else "row"
 
 
-def _settings(linear: Any) -> dict[str, Any]:
+def _settings(linear: LinearBase) -> dict[str, Any]:
     """With tensor parallelism, the first rank alone adds the bias of a sum over ranks."""
     from vllm.model_executor.layers.linear import RowParallelLinear
 
@@ -118,7 +123,7 @@ def _settings(linear: Any) -> dict[str, Any]:
     block = getattr(kernel, "weight_group_shape", None)
     return {
         "kernel": name,
-        "layout": "int4.marlin" if _is_int4_marlin(linear) else _LAYOUTS.get(name, "unknown"),
+        "layout": _layout(linear),
         "activation_scale": activation_scale(linear),
         "block_shape": None if block is None else list(block),
         "outputs": getattr(linear, "output_size_per_partition", linear.output_size),
@@ -126,7 +131,15 @@ def _settings(linear: Any) -> dict[str, Any]:
     }
 
 
-def _is_int4_marlin(linear: Any) -> bool:
+def _layout(linear: LinearBase) -> str:
+    if is_unquantized(linear):
+        return "plain"
+    return (
+        "int4.marlin" if _is_int4_marlin(linear) else _LAYOUTS.get(kernel_name(linear), "unknown")
+    )
+
+
+def _is_int4_marlin(linear: LinearBase) -> bool:
     """The same class runs 8 bits, and in some releases sorted inputs or quantised ones."""
     if kernel_name(linear) != "MarlinLinearKernel":
         return False
@@ -135,7 +148,7 @@ def _is_int4_marlin(linear: Any) -> bool:
     return is_plain and str(config.weight_type) in _INT4
 
 
-def _kernel(linear: Any) -> Any:
+def _kernel(linear: LinearBase) -> Any:
     """compressed-tensors hangs its kernel on the layer's scheme, and the others on the method."""
     holder = getattr(linear, "scheme", None) or linear.quant_method
     names = ("kernel", "fp8_linear")

@@ -1,11 +1,14 @@
 """MLA's sites: prefill over new tokens, each context chunk, the merges, and decode."""
 
+from __future__ import annotations
+
 import functools
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from nanprobe.device.operands import OperandTable
 from nanprobe.engines.vllm import mla_operands as operands
 from nanprobe.engines.vllm.kv_cache import LayerCache
 from nanprobe.engines.vllm.mla_probes import (
@@ -23,16 +26,23 @@ from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.tracer.site import Site
 
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.attention import MLAAttention
+    from vllm.model_executor.layers.attention.mla_attention import (
+        MLACommonMetadata,
+        MLACommonPrefillMetadata,
+    )
 
-def is_supported(plan: Plan, layer: Any) -> bool:
+
+def is_supported(plan: Plan, layer: MLAAttention) -> bool:
     parallel = plan.config.parallel_config
     is_split = parallel.decode_context_parallel_size > 1 or getattr(layer, "use_shardq", False)
     is_sparse = getattr(layer.impl, "is_sparse", False) or layer.attn_backend.is_sparse()
     return not (is_sparse or is_split)
 
 
-def watch(plan: Plan, path: str, layer: Any) -> None:
-    def add(suffix: str, kind: str, backend: str, operation: str, table: Any) -> Site:
+def watch(plan: Plan, path: str, layer: MLAAttention) -> None:
+    def add(suffix: str, kind: str, backend: str, operation: str, table: OperandTable) -> Site:
         site = Site(f"{path}.{suffix}", f"attention.{kind}", backend, operation, table, group=path)
         return plan.add(site)
 
@@ -61,7 +71,7 @@ def watch(plan: Plan, path: str, layer: Any) -> None:
         k_c_normed: Tensor,
         k_pe: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Any,
+        attn_metadata: MLACommonMetadata[Any] | None,
         *_: Any,
         mqa_q_prepared: Tensor | None = None,
         **__: Any,
@@ -115,7 +125,9 @@ def _watch_merge() -> None:
     observe(module, "merge_attn_states", after=after_merge)
 
 
-def _keys_in_chunks(context: Any, first: int) -> list[dict[int, int]]:
+def _keys_in_chunks(
+    context: MLACommonPrefillMetadata.ChunkedContextMetadata, first: int
+) -> list[dict[int, int]]:
     """A chunk's `seq_lens` is on the host. `first` is the first prefill's place in the batch."""
     return [
         dict(enumerate(chunk.seq_lens.tolist(), first + chunk.request_slice.start))

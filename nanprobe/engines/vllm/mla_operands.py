@@ -25,6 +25,8 @@ def _prefill(key_role: str) -> OperandTable:
             Operand("v", key_role, KEYS),
             Operand("cu_seqlens_q", "index", QUERY_STARTS),
             Operand("cu_seqlens_k", "index", KEY_STARTS),
+            # The cast to FP8 saturates, which erases an Inf.
+            Operand("q_before_cast", "input", HEADS, FINITE),
         ]
     )
 

@@ -1,14 +1,24 @@
 """The probes that follow each of MLA's kernels, and the call that they are part of."""
 
+from __future__ import annotations
+
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from nanprobe.engines.vllm.kv_cache import LayerCache
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import StepBatch
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.attention import MLAAttention
+    from vllm.model_executor.layers.attention.mla_attention import (
+        MLACommonMetadata,
+        MLACommonPrefillMetadata,
+    )
+    from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class Call:
     """The layer's forward that is under way."""
 
     sites: Sites
-    metadata: Any
+    metadata: MLACommonMetadata[Any]
     inputs: dict[str, Tensor]
     batch: StepBatch | None
     chunk_start: int = 0  # of the latest context chunk, among the prefill rows
@@ -38,23 +48,31 @@ class _Running(threading.local):
 running = _Running()
 
 
-def prefill_name(backend: Any) -> str:
+def prefill_name(backend: MLAPrefillBackend) -> str:
     version = getattr(backend, "vllm_flash_attn_version", None)
     return f"{backend.get_name()} (FA{version})" if version else str(backend.get_name())
 
 
 def after_new_tokens(
-    result: Any, backend: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
+    result: Any, backend: MLAPrefillBackend, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
 ) -> None:
     if call := running.call:
         prefill = call.metadata.prefill
+        assert prefill is not None
         starts, longest = prefill.query_start_loc, prefill.max_query_len
         tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": starts, "cu_seqlens_k": starts}
         probe_prefill(call, call.sites.new_tokens, backend, result, tensors, 0, longest, longest)
 
 
 def after_context_chunk(
-    result: Any, backend: Any, chunk: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
+    result: Any,
+    backend: MLAPrefillBackend,
+    chunk: MLACommonPrefillMetadata.ContextChunk,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *_: Any,
+    **__: Any,
 ) -> None:
     if call := running.call:
         start = call.chunk_start = chunk.token_slice.start
@@ -70,7 +88,7 @@ def after_context_chunk(
 def probe_prefill(
     call: Call,
     site: Site,
-    backend: Any,
+    backend: MLAPrefillBackend,
     result: Any,
     tensors: dict[str, Tensor],
     start: int,
@@ -82,7 +100,10 @@ def probe_prefill(
         site.backend += " (cute-dsl)"
     site.scalars = site.scalars | {"softmax_scale": backend.scale, "causal": causal}
     outputs = {"output": output, "lse": _by_token(lse)}
-    site.probe(outputs | tensors, call.metadata.num_decode_tokens + start, values)
+    first, given = call.metadata.num_decode_tokens + start, call.inputs.get("q")
+    if causal and given is not None and given.dtype != tensors["q"].dtype:
+        tensors = tensors | {"q_before_cast": given[first : first + len(output)]}
+    site.probe(outputs | tensors, first, values)
 
 
 def after_merge(_: None, *arguments: Any, **keywords: Any) -> None:
@@ -115,10 +136,15 @@ def merge_operands(
 
 
 def after_decode(
-    result: Any, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
+    result: Any,
+    q: Any,
+    kv_c_and_k_pe_cache: Tensor,
+    attn_metadata: MLACommonMetadata[Any],
+    layer: MLAAttention,
 ) -> None:
     if not (call := running.call):
         return
+    assert attn_metadata.decode is not None
     site, impl, output = call.sites.decode, layer.impl, result[0]
     site.page_size = kv_c_and_k_pe_cache.shape[1]
     if paging := call.sites.cache.paging():

@@ -5,53 +5,63 @@ last GEMM's result before its all-reduce, never the activation, and never a norm
 about to be quantised.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from torch import nn
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
-from nanprobe.engines.vllm import linears, moe
+from nanprobe.engines.vllm import inventory, linears, sharding
 from nanprobe.engines.vllm.plan import Plan
-from nanprobe.engines.vllm.traced import ForwardWatcher, GemmWatcher
+from nanprobe.engines.vllm.traced import GemmWatcher, NormWatcher
+from nanprobe.incident.snapshot import Snapshot
 from nanprobe.tracer import functions
 from nanprobe.tracer.site import Site
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.linear import LinearBase
 
 OPERANDS = OperandTable(
     [Operand("output", "output", rule=layout.FINITE), Operand("input", "input", rule=layout.FINITE)]
 )
 _LAST_LAYERS = ("down_proj", "fc2", "c_proj", "dense_4h_to_h", "fc_out")
-# The norm before the MLP. In a layer that has both, the second comes earlier.
-_NORMS = ("pre_feedforward_layernorm", "post_attention_layernorm")
+# The norm before the MLP. Of those that a layer has, the first here is the last to run.
+_NORMS = ("pre_feedforward_layernorm", "post_attention_layernorm", "norm")
 
 
 def watch(plan: Plan) -> None:
-    modules = dict(plan.modules())
-    for path, mlp in _dense_mlps(modules):
-        with plan.seam(path):
-            _watch(plan, path, mlp, modules[path.rpartition(".")[0]])
+    """A block of any other shape is left for the inventory to list."""
+    for block in inventory.blocks(plan):
+        if block.decoder_layer is not None and (ends := _first_and_last(block.module)):
+            with plan.seam(block.path):
+                _watch(plan, block.path, block.module, block.decoder_layer, *ends)
 
 
-def _dense_mlps(modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for path, module in modules.items():
-        is_mlp = path.endswith((".mlp", ".feed_forward", ".ffn"))
-        if is_mlp and all(moe.runner_of(each) is None for each in module.modules()):
-            yield path, module
-
-
-def _watch(plan: Plan, path: str, mlp: Any, decoder_layer: Any) -> None:
+def _first_and_last(mlp: nn.Module) -> tuple[LinearBase, LinearBase] | None:
     from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
     named = {name: each for name, each in mlp.named_modules() if isinstance(each, LinearBase)}
-    layers = list(named.values())
     # Not by their order: the Transformers backend adds its fused first layer last.
-    [last] = [
+    last = [
         each
         for name, each in named.items()
         if isinstance(each, RowParallelLinear) or name.startswith(_LAST_LAYERS)
     ]
-    first = next(each for each in layers if each is not last)
-    is_gated = hasattr(mlp, "gate_up_proj") and type(mlp.act_fn).__name__ == "SiluAndMul"
-    operation = "gated_mlp" if is_gated and all(map(linears.is_unquantized, layers)) else "mlp"
+    others = [each for each in named.values() if each not in last]
+    return (others[0], last[0]) if others and len(last) == 1 else None
+
+
+def _watch(
+    plan: Plan, path: str, mlp: nn.Module, layer: nn.Module, first: LinearBase, last: LinearBase
+) -> None:
+    activation = type(getattr(mlp, "act_fn", None)).__name__
+    is_gated = hasattr(mlp, "gate_up_proj") and activation == "SiluAndMul"
+    is_plain = linears.is_unquantized(first) and linears.is_unquantized(last)
+    operation = "gated_mlp" if is_gated and is_plain else "mlp"
     site = Site(path, "module", linears.kernel_name(last), operation, OPERANDS, group=path)
     site.scalars = linears.describe(mlp) | {"activation_scale": linears.activation_scale(first)}
     site.scalars |= linears.structure(mlp)
@@ -59,16 +69,26 @@ def _watch(plan: Plan, path: str, mlp: Any, decoder_layer: Any) -> None:
     site.weights = lambda _: linears.parameters(mlp)
     plan.add(site, traced=True)
 
-    down = GemmWatcher(last)
-    down.site = site
-    if linears.is_unquantized(first):
-        up = GemmWatcher(first)
-        up.held, up.holds_input = down.held, True
-    elif name := next((each for each in _NORMS if hasattr(decoder_layer, each)), None):
-        norm = getattr(decoder_layer, name)
-        ForwardWatcher(norm).residual_to = down.held  # bad exactly when the norm's input is
-        site.scalars["input_is"] = "residual"
+    down, up = GemmWatcher(last), GemmWatcher(first)
+    down.site, up.held = site, down.held
+    down.may_be_sharded = sharding.may_get_a_shard(plan, last)
+    up.holds_input = linears.is_unquantized(first) or not plan.is_compiled
+    name = next((each for each in _NORMS if hasattr(layer, each)), None)
+    if name and not linears.is_unquantized(first):
+        norm = getattr(layer, name)
+        up.norm, up.holds_input = NormWatcher(norm), True
         function = functions.describe(norm)
         site.scalars["norm"] = function and function | {"path": name}
+        site.value_names, site.refine = ("input_is",), functools.partial(_name_input, site)
         # The norm now lies inside the site, so its weight is a suspect too.
         site.weights = lambda _: linears.parameters(mlp) | linears.parameters(norm, name)
+
+
+def _name_input(site: Site, snapshot: Snapshot) -> tuple[Site, Snapshot]:
+    """A model may bypass the norm's `forward` for some batch sizes, so each call says which."""
+    scalars = dict(snapshot.scalars)
+    if scalars.pop("input_is"):
+        scalars["input_is"] = "residual"
+    else:
+        del scalars["norm"]
+    return site, replace(snapshot, scalars=scalars)

@@ -1,20 +1,26 @@
 """The MoE seam, inside the opaque op and so before the all-reduce."""
 
+from __future__ import annotations
+
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanprobe.device import layout
 from nanprobe.device.operands import Operand, OperandTable
-from nanprobe.engines.vllm import expert_format, expert_weights
+from nanprobe.engines.vllm import expert_format, expert_weights, sharding
 from nanprobe.engines.vllm.older import fused_moe_layer
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.errors import log_failure
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.tracer.site import Site
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.moe_output import UnfinalizedMoEOutput
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 
 def _operands(logits_role: str) -> OperandTable:
@@ -43,19 +49,19 @@ def watch(plan: Plan, *, gathers_deferred: bool = False) -> None:
                 Watcher(runner, path, gathers_deferred).install(plan)
 
 
-def runner_of(module: Any) -> Any:
+def runner_of(module: nn.Module) -> MoERunner | None:
     """None unless the module is a layer of experts, whose body is one opaque op."""
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
     if fused_moe_layer.is_layer(module):
-        return fused_moe_layer.LayerAsRunner(module)
+        return cast(MoERunner, fused_moe_layer.LayerAsRunner(module))
     return module if isinstance(module, MoERunner) else None
 
 
 class Watcher:
     """Notes the operands on the way in, and launches one probe on the way out."""
 
-    def __init__(self, runner: Any, path: str, gathers_deferred: bool) -> None:
+    def __init__(self, runner: MoERunner, path: str, gathers_deferred: bool) -> None:
         self._runner, self._experts = runner, runner.routed_experts
         self._gathers_deferred = gathers_deferred
         self._noted: dict[str, Tensor] = {}
@@ -77,6 +83,7 @@ class Watcher:
         if is_deferred and not self._gathers_deferred:
             reason = "vLLM defers the sum over experts; the level deep scans their outputs"
             plan.skip(f"the routed output of {self.site.name}", reason)
+            self.site.scans_output = False
         if isinstance(runner, fused_moe_layer.LayerAsRunner):
             runner.listen(self._note_logits, self._note_routing, self._probe, self._noted.clear)
             return
@@ -153,21 +160,13 @@ class Watcher:
         rows = len(hidden_states)
         # Routing that ran after a dispatch is for other rows than these.
         tensors |= {name: each for name, each in self._noted.items() if len(each) == rows}
-        self.site.probe(tensors, _first_row(self._runner, rows), [self._ran])
+        first = sharding.first_row(rows) if self._runner.moe_config.is_sequence_parallel else 0
+        self.site.probe(tensors, first, [self._ran])
 
 
-def _gather(deferred: Any) -> Tensor:
+def _gather(deferred: UnfinalizedMoEOutput) -> Tensor:
     """Each row's unweighted expert outputs. Slots that no row maps to hold old memory."""
     slots, outputs = deferred.expanded_idx_to_permuted_idx, deferred.gemm2_permuted
     valid = slots.clamp(0, len(outputs) - 1)
     gathered: Tensor = outputs[valid].masked_fill_((valid != slots).unsqueeze(-1), 0)
     return gathered
-
-
-def _first_row(runner: Any, rows: int) -> int:
-    """Under sequence parallelism each tensor rank has its own run of the batch's tokens."""
-    if not runner.moe_config.is_sequence_parallel:
-        return 0
-    from vllm.distributed import get_tp_group
-
-    return int(get_tp_group().rank_in_group * rows)

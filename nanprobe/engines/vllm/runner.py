@@ -4,9 +4,12 @@ Each `on_` method installs observers that call back. The runners of earlier rele
 subclasses, in `older`.
 """
 
+from __future__ import annotations
+
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +19,11 @@ from nanprobe.engines.vllm.blocks import BlockOwners
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.errors import NanprobeError
 from nanprobe.tracer.step import StepBatch
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 # Gets a step's batch, and each request's length as the device has it.
 OnStep = Callable[[StepBatch, Tensor], None]
@@ -34,7 +42,7 @@ class Paging:
 class RunnerSeams:
     step_methods: tuple[str, ...] = ("prepare_inputs",)
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: GPUModelRunner) -> None:
         self.runner = runner
 
     def require_steps(self) -> None:
@@ -53,9 +61,13 @@ class RunnerSeams:
         """Before each forward, dummy ones aside."""
         owners = BlockOwners(self.runner)
 
-        def prepared(batch: Any, *arguments: Any) -> None:
+        def prepared(batch: InputBatch, *arguments: Any) -> None:
             described = _describe(batch, self._graph_shape(*arguments))
             described.blocks = owners.freeze(batch.idx_mapping_np)
+            # Only the models that let an image's tokens see each other have this table.
+            if (spans := getattr(self.runner.model_state, "mm_prefix_ranges", None)) is not None:
+                prompts = itertools.compress(described.request_ids, described.prefilling)
+                described.has_two_way_spans = any(map(spans.get, prompts))
             begin(described, batch.seq_lens)
 
         observe(self.runner, "prepare_inputs", after=prepared)
@@ -85,7 +97,9 @@ class RunnerSeams:
 
     def mapped_blocks(self) -> int:
         """The KV blocks that can be read. An extensible cache's shape has room for more."""
-        cache = getattr(self.runner, "extensible_kv_cache", None)  # which earlier releases lack
+        if not hasattr(self.runner, "extensible_kv_cache"):  # as in earlier releases
+            return UNLIMITED
+        cache = self.runner.extensible_kv_cache
         return UNLIMITED if cache is None else cache.num_committed_blocks
 
     def paging(self, group: int, layer_name: str) -> Paging:
@@ -103,7 +117,7 @@ class RunnerSeams:
         return Paging(block_size, {"block_table": tables.input_block_tables[group], **lengths})
 
 
-def _describe(batch: Any, shape: Any) -> StepBatch:
+def _describe(batch: InputBatch, shape: BatchExecutionDescriptor) -> StepBatch:
     count = batch.num_reqs
     starts = batch.query_start_loc_np[: count + 1].copy()
     lengths = starts[1:] - starts[:-1]

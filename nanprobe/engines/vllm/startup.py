@@ -4,7 +4,9 @@ This runs right after `load_model`: weights are final, nothing is compiled yet, 
 now lies outside the sleep pool and is counted before vLLM sizes its KV cache.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from nanprobe.device.link import Link
 from nanprobe.engines.vllm import (
@@ -14,6 +16,7 @@ from nanprobe.engines.vllm import (
     deep,
     draft,
     embeddings,
+    inventory,
     lifecycle,
     logits,
     mlp,
@@ -28,10 +31,13 @@ from nanprobe.errors import NanprobeError, log
 from nanprobe.settings import Settings
 from nanprobe.tracer.tracer import Tracer
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
 _START_SECONDS = 10.0
 
 
-def start(worker: Any, settings: Settings) -> Tracer | None:
+def start(worker: Worker, settings: Settings) -> Tracer | None:
     """Returns None, with the reason in the log, if the server has to go on untraced."""
     plan = None
     try:
@@ -48,8 +54,9 @@ def start(worker: Any, settings: Settings) -> Tracer | None:
             compile_cache.separate(plan, settings)
 
 
-def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
+def _start(worker: Worker, plan: Plan, settings: Settings) -> Tracer:
     plan.seams.require_steps()
+    compile_cache.separate_startup_plan(settings)
     with plan.seam("input_embeddings"):
         embeddings.watch(plan)
     if settings.level != "light":
@@ -59,6 +66,7 @@ def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
         (draft_v1 if runner_v1.is_present(plan.runner) else draft).watch(plan)
     identity = identify(worker, settings)
     rows = batch.row_capacities(plan.runner)
+    assert worker.device is not None
     tracer = Tracer(settings, Link(worker.device), plan.sites, rows, identity, plan.gaps)
     try:
         _follow(worker, plan, tracer, settings, identity.rank)
@@ -68,9 +76,10 @@ def _start(worker: Any, plan: Plan, settings: Settings) -> Tracer:
     return tracer
 
 
-def _follow(worker: Any, plan: Plan, tracer: Tracer, settings: Settings, rank: int) -> None:
+def _follow(worker: Worker, plan: Plan, tracer: Tracer, settings: Settings, rank: int) -> None:
     plan.skip = tracer.coverage.add_gap
     batch.follow_steps(plan, tracer)
+    batch.confirm_steps(worker, tracer)
     lifecycle.follow(worker, tracer)
     weight_check.follow(worker, tracer.note)
 
@@ -81,8 +90,8 @@ def _follow(worker: Any, plan: Plan, tracer: Tracer, settings: Settings, rank: i
         plan.is_serving = True
         tracer.note("warm_up")
         tracer.idle("warm_up")
-        for scan_null_block in plan.null_scans:
-            scan_null_block()
+        for look_at_cache in plan.cache_checks:
+            look_at_cache()
         tracer.flush(_START_SECONDS)  # before vLLM resizes the cache under those scans
         log.info(
             "nanprobe: tracing is on at level %s on rank %d: %d sites, %d unwatched. "
@@ -99,20 +108,33 @@ def _follow(worker: Any, plan: Plan, tracer: Tracer, settings: Settings, rank: i
 
 def _watch_layers(plan: Plan, level: str) -> None:
     parallel = plan.config.parallel_config
-    if getattr(parallel, "use_ubatching", False):
+    if parallel.use_ubatching:
         plan.skip("the layers", "micro-batches run them twice in a step, on other rows")
-    elif getattr(parallel, "prefill_context_parallel_size", 1) > 1:
+    elif parallel.prefill_context_parallel_size > 1:
         plan.skip("the layers", "prefill context parallelism spreads their rows over ranks")
-    elif getattr(plan.config.cache_config, "kv_sharing_fast_prefill", False):
+    elif plan.config.cache_config.kv_sharing_fast_prefill:
         plan.skip("the layers", "with fast prefill, the later ones run on other rows")
     else:
         with plan.seam("attention"):
             attention.watch(plan)
         with plan.seam("MoE"):
             moe.watch(plan, gathers_deferred=level == "deep")
-        # Up to vLLM 0.27 that pass shards the residual, and a probe would sit inside its pattern.
-        if getattr(plan.config.compilation_config.pass_config, "enable_sp", False):
-            plan.skip("the dense layers", "sequence parallelism spreads their rows over ranks")
-            return
         with plan.seam("dense layers"):
-            (deep.watch if level == "deep" else mlp.watch)(plan)
+            _watch_dense_layers(plan, level)
+        with plan.seam("the list of layers"):
+            inventory.list_gaps(plan)
+
+
+def _watch_dense_layers(plan: Plan, level: str) -> None:
+    reason = "sequence parallelism spreads their rows over ranks"
+    # Up to vLLM 0.27 that pass shards the residual, and a probe would sit inside its pattern.
+    if getattr(plan.config.compilation_config.pass_config, "enable_sp", False):
+        for block in inventory.blocks(plan):
+            plan.skip(block.path, reason)
+    elif level != "deep":
+        mlp.watch(plan)
+    elif deep.has_whole_rows(plan):
+        deep.watch(plan)
+    else:
+        plan.skip("the submodules", reason)
+        mlp.watch(plan)

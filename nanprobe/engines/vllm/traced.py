@@ -5,39 +5,48 @@ at a tensor's values, since any of those would break the graph. A cached graph f
 again by its path from the model, so that path must be the same at every start.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from nanprobe.engines.vllm import sharding
 from nanprobe.errors import log_failure
 from nanprobe.tracer.site import Site
 
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.linear import LinearBase
+
 
 class Held:
-    """Carries a tensor from one hook to a later one. It is empty again when the graph ends."""
+    """Carries tensors from one hook to a later one. It is empty again when the graph ends."""
 
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
+        self.items: list[Any] = []
 
-    def put(self, tensor: Tensor) -> None:
-        self.tensors.clear()
-        self.tensors.append(_by_token(tensor))
+    def put(self, *item: Any) -> None:
+        self.items.clear()
+        self.items.append(item)
 
-    def take(self) -> Tensor | None:
-        return self.tensors.pop() if self.tensors else None
+    def take(self, *otherwise: Any) -> Any:
+        return self.items.pop() if self.items else otherwise
 
 
 class GemmWatcher:
     """Stands in for a linear layer's `quant_method.apply`, which runs before any all-reduce."""
 
-    def __init__(self, layer: Any) -> None:
-        self.apply: Callable[..., Any] = layer.quant_method.apply
-        layer.quant_method.apply = self
+    def __init__(self, layer: LinearBase) -> None:
+        method: Any = layer.quant_method
+        self.apply: Callable[..., Any] = method.apply
+        method.apply = self
         self.site: Site | None = None  # probed with the result
         self.held = Held()
         self.holds_input = False
+        self.norm: NormWatcher | None = None  # if the input came from it, its own is held instead
+        self.may_be_sharded = False
 
     def __call__(self, layer: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         output = self.apply(layer, x, *args, **kwargs)
@@ -45,10 +54,52 @@ class GemmWatcher:
         return output
 
     def _watch(self, output: Any, x: Any) -> None:
-        if self.holds_input and isinstance(x, Tensor):
-            self.held.put(x)
-        if self.site is not None and isinstance(output, Tensor):
-            self.site.probe({"output": _by_token(output), "input": self.held.take()})
+        residual = None if self.norm is None else self.norm.source_of(x)
+        if residual is not None:
+            self.held.put(_by_token(residual), 1)
+        elif self.holds_input and isinstance(x, Tensor):
+            self.held.put(_by_token(x), 0)
+        if self.site is None or not isinstance(output, Tensor):
+            return
+        (given, is_residual), output, first = self.held.take(None, 0), _by_token(output), 0
+        if self.may_be_sharded:
+            # A compiled probe has one first row for all sizes. The site is reported as not running.
+            if torch.compiler.is_dynamo_compiling():
+                return
+            first = sharding.first_row_unless_whole(len(output))
+        self.site.probe({"output": output, "input": given}, first, [is_residual])
+
+
+class NormWatcher:
+    """Notes what a norm was given, which is bad exactly when its output is."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        self.held = Held()
+        for name in ("forward", "forward_fused"):  # the second also quantises, where a norm has it
+            if hasattr(norm, name):
+                setattr(norm, name, _NormCall(getattr(norm, name), self.held))
+
+    def source_of(self, x: Any) -> Tensor | None:
+        """None unless `x` is a result of the norm's latest call."""
+        results, source = self.held.take((), None)
+        for result in results:
+            if result is x and isinstance(source, Tensor):
+                return source
+        return None
+
+
+class _NormCall:
+    def __init__(self, method: Callable[..., Any], held: Held) -> None:
+        self.method, self.held = method, held
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.method(*args, **kwargs)
+        # An add-and-norm returns the sum last, and may have overwritten its inputs.
+        if isinstance(result, tuple):
+            self.held.put(result[:-1], result[-1])
+        elif args:
+            self.held.put((result,), args[0])
+        return result
 
 
 class ForwardWatcher:
@@ -58,11 +109,10 @@ class ForwardWatcher:
     other library's hooks shift between one start and the next.
     """
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self.forward: Callable[..., Any] = module.forward
         module.forward = self
         self.site: Site | None = None
-        self.residual_to: Held | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.forward(*args, **kwargs)
@@ -70,8 +120,6 @@ class ForwardWatcher:
         return result
 
     def _watch(self, result: Any, given: Any) -> None:
-        if self.residual_to is not None and isinstance(result, tuple):
-            self.residual_to.put(result[1])
         if self.site is not None:
             output = result[0] if isinstance(result, tuple) else result
             # An add-and-norm may overwrite its inputs, and vLLM refuses a graph that reads them

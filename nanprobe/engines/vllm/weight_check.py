@@ -3,17 +3,22 @@
 None of these is a step, and vLLM itself waits for the device in each of them.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.weight_scan import Scanner
 from nanprobe.errors import log, log_failure
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
 _LISTED = 8
 
 
-def follow(worker: Any, note: Callable[[str, str], None]) -> None:
+def follow(worker: Worker, note: Callable[[str, str], None]) -> None:
     """`note` adds an event to the timeline."""
     schedule = _Schedule(worker, note)
     for method, before in (
@@ -40,7 +45,7 @@ def follow(worker: Any, note: Callable[[str, str], None]) -> None:
 
 
 class _Schedule:
-    def __init__(self, worker: Any, note: Callable[[str, str], None]) -> None:
+    def __init__(self, worker: Worker, note: Callable[[str, str], None]) -> None:
         self._worker, self._note = worker, note
         self._scanner = Scanner()
         self._is_asleep = False  # unmapped, so that a read would crash the worker

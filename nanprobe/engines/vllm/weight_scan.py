@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanprobe.diagnosis.damage import numbered
 from nanprobe.engines.vllm import expert_format, linears
@@ -45,7 +45,7 @@ class Scanner:
         self._were_filled: set[str] = set()
 
     @torch.inference_mode()
-    def run(self, model: Any) -> Report:
+    def run(self, model: nn.Module) -> Report:
         entries = [each for each in _entries(model) if _can_be_read(each.tensor)]
         entries.sort(key=lambda each: each.tensor.nbytes)  # so scales are never crowded out
         deadline = time.monotonic() + self._seconds
@@ -93,7 +93,7 @@ def _can_be_read(tensor: Tensor) -> bool:
     return tensor.dtype in FLOATS and tensor.numel() > 0 and not tensor.is_meta
 
 
-def _entries(model: Any) -> Iterator[_Entry]:
+def _entries(model: nn.Module) -> Iterator[_Entry]:
     for path, module in model.named_modules():
         if fused_moe_layer.is_layer(module):
             module = fused_moe_layer.LayerAsExperts(module)

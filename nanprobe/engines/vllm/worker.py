@@ -1,14 +1,19 @@
 """The worker seam: instruments the model once it is loaded, and follows its life."""
 
+from __future__ import annotations
+
 import logging
 import os
 import secrets
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nanprobe.engines.vllm.patching import observe
 from nanprobe.errors import log, log_failure
 from nanprobe.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
 
 
 def install(settings: Settings) -> None:
@@ -23,7 +28,7 @@ def install(settings: Settings) -> None:
         settings = replace(settings, server_id=secrets.token_hex(4))
         os.environ["NANPROBE_SERVER_ID"] = settings.server_id
 
-    def on_created(_: None, worker: Any, *__: Any, **___: Any) -> None:
+    def on_created(_: None, worker: Worker, *__: Any, **___: Any) -> None:
         observe(worker, "load_model", after=lambda *_, **__: _start(worker, settings))
 
     try:
@@ -50,11 +55,11 @@ def _serve_front_end(settings: Settings) -> None:
     observe(CoreEngineProcManager, "shutdown", before=workers.await_incidents)
 
 
-def _start(worker: Any, settings: Settings) -> None:
+def _start(worker: Worker, settings: Settings) -> None:
     from nanprobe.engines.vllm import lifecycle
     from nanprobe.engines.vllm.startup import start
 
     if not hasattr(worker, "nanprobe_tracer"):
-        worker.nanprobe_tracer = start(worker, settings)
-        if worker.nanprobe_tracer is None:
+        vars(worker)["nanprobe_tracer"] = tracer = start(worker, settings)
+        if tracer is None:
             lifecycle.follow_blind(worker, settings)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-RELEASES = ("0.18.1", "0.20.1", "0.27.1")
+RELEASES = ("0.18.1", "0.20.1", "0.27.1", "0.32.0")
 ROOT = Path(__file__).resolve().parents[1]
 _TEST_TOOLS = ("hypothesis", "pytest", "pytest-timeout")
 
@@ -51,9 +51,9 @@ def passes(home: Path, arguments: tuple[str, ...]) -> bool:
 @click.option(
     "--release",
     "releases",
-    type=click.Choice(RELEASES),
+    metavar="VERSION",
     multiple=True,
-    help="Only this one. May be repeated.",
+    help=f"In place of {', '.join(RELEASES)}. May be repeated.",
 )
 @click.option("--keep", is_flag=True, help="Keep the environments, for the next run to reuse.")
 @click.option(

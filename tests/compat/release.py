@@ -6,15 +6,19 @@ import subprocess
 from importlib import metadata
 
 VERSION = metadata.version("vllm")
-RELEASE = VERSION.rpartition(".")[0]
+MINOR = int(VERSION.split(".")[1])
+
+V1, V2 = "vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.model_runner"
+DENSE_RUNNER, MOE_RUNNER = (V1 if MINOR < 27 else V2), (V1 if MINOR < 29 else V2)
+HAS_WHOLE_CHUNKS = MINOR <= 27  # each context chunk covers every prefill request
 
 FA4, RAGGED = "FLASH_ATTN (FA4)", "TRTLLM_RAGGED"
-DEFAULT_PREFILL, OTHER_PREFILL = (RAGGED, FA4) if RELEASE == "0.18" else (FA4, RAGGED)
+DEFAULT_PREFILL, OTHER_PREFILL = (RAGGED, FA4) if MINOR == 18 else (FA4, RAGGED)
 # The `attention_config` that selects OTHER_PREFILL.
 OTHER_PREFILL_CONFIG = {
-    "0.18": {"use_trtllm_ragged_deepseek_prefill": False},
-    "0.20": {"use_trtllm_ragged_deepseek_prefill": True},
-}.get(RELEASE, {"mla_prefill_backend": RAGGED})
+    18: {"use_trtllm_ragged_deepseek_prefill": False},
+    20: {"use_trtllm_ragged_deepseek_prefill": True},
+}.get(MINOR, {"mla_prefill_backend": RAGGED})
 
 
 def json_from(python, *arguments):

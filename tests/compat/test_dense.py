@@ -1,4 +1,4 @@
-"""Ordinary attention and the sampler. For such a model, 0.27 has an early V2 runner."""
+"""Ordinary attention and the sampler. For such a model, the V2 runner is the default from 0.27."""
 
 import math
 
@@ -8,7 +8,7 @@ import torch
 from nanprobe.reference import agreement
 from rig import Fault
 from stride_fault import compute_logits_in_fp32
-from tests.compat.release import RELEASE
+from tests.compat.release import DENSE_RUNNER
 from tests.device.harness import same_bits
 from tests.helpers import affected, blame, evidence
 from tests.vllm_plugin.harness import LONG, MEDIUM, SHORT, snapshot_of, traced_engine
@@ -35,7 +35,7 @@ def traced(model, tmp_path_factory):
 
 def test_the_runner_is_the_releases_default(traced):
     [runner] = traced.engine.on_workers(lambda worker: type(worker.model_runner).__module__)
-    assert runner.endswith("gpu.model_runner" if RELEASE == "0.27" else "gpu_model_runner")
+    assert runner == DENSE_RUNNER
 
 
 @pytest.mark.parametrize(("min_kv_len", "phase"), [(20, "prefill"), (22, "decode")])

@@ -1,4 +1,4 @@
-"""NVFP4 DeepSeek on the V1 runner: the scenarios of today's release, and those of V1 alone."""
+"""NVFP4 DeepSeek: the scenarios of today's release, and those of earlier ones alone."""
 
 import math
 import shutil
@@ -12,7 +12,10 @@ from nanprobe.reference import agreement
 from rig import Fault
 from tests.compat.release import (
     DEFAULT_PREFILL,
-    RELEASE,
+    HAS_WHOLE_CHUNKS,
+    MINOR,
+    MOE_RUNNER,
+    V1,
     VERSION,
     on_todays_release,
     recorded_release,
@@ -49,12 +52,12 @@ def traced(engines, mode):
 
 def test_start_up_blames_no_kernel_and_leaves_nothing_unwatched(traced, mode):
     # The runs that 0.18 captures its graphs with store their rows in the null block.
-    stored = [("kv_write", "warm_up")] if (RELEASE, mode) == ("0.18", "full") else []
+    stored = [("kv_write", "warm_up")] if (MINOR, mode) == (18, "full") else []
     found = [(each["origin"]["kind"], each["batch"]["purpose"]) for each in traced.at_start]
     assert found == stored
     assert "tracing is on at level standard on rank 0: 24 sites, 0 unwatched" in traced.engine.log
     [runner] = traced.engine.on_workers(lambda worker: type(worker.model_runner).__module__)
-    assert runner == "vllm.v1.worker.gpu_model_runner"
+    assert runner == MOE_RUNNER
 
 
 @pytest.mark.parametrize("mode", ["full"], indirect=True)
@@ -100,6 +103,7 @@ def test_a_decode_fault_is_kept_bit_for_bit(traced, mode):
     assert cli_json("replay", incident["path"])["reference"] == "finite"
 
 
+@pytest.mark.skipif(MOE_RUNNER != V1, reason="only the V1 runner compacts its batch")
 def test_a_request_is_still_known_after_the_batch_is_compacted(traced):
     """The first request ends, and V1 moves the last one into its place."""
 
@@ -134,12 +138,13 @@ def test_a_context_chunk_beside_a_request_that_has_no_context(traced):
     assert cli_json("replay", incident["path"])["reference"] == "finite"
 
 
+@pytest.mark.skipif(not HAS_WHOLE_CHUNKS, reason="a chunk has no such rows")
 def test_rows_with_no_keys_are_blamed_only_where_the_merge_reads_them(traced):
     fault = Fault("prefill", layer=1, part="context", rows="padding", witness=True)
     replies, incidents = traced.run([CHUNKED, LONG], fault)
     assert traced.engine.witnesses()
-    assert (replies[1].text == "!!!!") == (RELEASE == "0.18")
-    expected = [("attention.merge", [replies[1].id])] if RELEASE == "0.18" else []
+    assert (replies[1].text == "!!!!") == (MINOR == 18)
+    expected = [("attention.merge", [replies[1].id])] if MINOR == 18 else []
     assert [(each["origin"]["kind"], affected(each)) for each in incidents] == expected
     assert all("The prefix has no keys" in evidence(each) for each in incidents)
 
@@ -171,7 +176,7 @@ def test_the_experts_are_described_as_in_todays_release(traced):
     scalars = snapshot.scalars
     assert incident["snapshot"]["state"] == "complete"
     assert (scalars["layout"], scalars["activation_scale"]) == ("nvfp4.trtllm", "static")
-    assert scalars.get("bias_dtype") == (None if RELEASE == "0.27" else "bfloat16")
+    assert scalars.get("bias_dtype") == (None if MINOR >= 27 else "bfloat16")
     named = {name: scalars["arguments"][name] for name in ("w1", "g1_alphas", "g1_scale_c")}
     assert list(named.values()) == ["w13_weight", "w13_weight_scale_2", "g1_scale_c"]
     assert "shared_experts.down_proj.weight" in snapshot.tensors

@@ -12,10 +12,11 @@ from nanprobe.engines.vllm.mla_probes import prefill_name
 from nanprobe.engines.vllm.older import split_cache
 from nanprobe.engines.vllm.older.mla_bound_prefill import BoundPrefill
 from nanprobe.incident.snapshot import Saved, Snapshot
-from tests.compat.release import RELEASE
+from tests.compat.release import MINOR
 
-oldest = pytest.mark.skipif(RELEASE == "0.27", reason="0.27 no longer has this seam")
-newest = pytest.mark.skipif(RELEASE != "0.27", reason="only 0.27 has this seam")
+pytestmark = pytest.mark.skipif(MINOR > 27, reason="tools/seams.py follows these from 0.27 on")
+oldest = pytest.mark.skipif(MINOR >= 27, reason="this release no longer has this seam")
+newest = pytest.mark.skipif(MINOR != 27, reason="only 0.27 has this seam")
 
 
 def definition(module, path):
@@ -98,7 +99,7 @@ def test_input_embeddings():
     assert last_returned("v1.worker.gpu_model_runner", "GPUModelRunner._preprocess")[1] == (
         "inputs_embeds"
     )
-    if RELEASE == "0.27":
+    if MINOR == 27:
         for method in ("get_mm_embeddings", "dummy_inputs_embeds"):
             found = definition("v1.worker.gpu.model_states.default", f"DefaultModelState.{method}")
             assert ast.unparse(found.returns) == "torch.Tensor"

@@ -1,11 +1,14 @@
 """Speculative decoding, on unquantised experts and the prefill kernel that is not the default."""
 
+import re
+
 import pytest
 
 from nanprobe.reference import agreement
 from rig import MTP, Fault, add_draft, checkpoint
-from tests.compat.release import OTHER_PREFILL, OTHER_PREFILL_CONFIG, RAGGED
+from tests.compat.release import MINOR, MOE_RUNNER, OTHER_PREFILL, OTHER_PREFILL_CONFIG, RAGGED, V1
 from tests.helpers import affected, blame
+from tests.vllm_plugin import test_speculation
 from tests.vllm_plugin.harness import CHUNKED, LONG, SHORT, snapshot_of, traced_engine
 from tests.vllm_plugin.test_speculation import (  # noqa: F401 (pytest runs them here too)
     test_a_drafts_fault_is_the_drafts_and_hides_no_other,
@@ -21,10 +24,15 @@ def traced(tmp_path_factory):
         yield traced
 
 
-def test_healthy_traffic_is_quiet_and_the_gap_is_listed(traced):
+def test_healthy_traffic_is_quiet_and_only_v1_has_a_gap(traced):
     assert traced.run([SHORT, LONG, CHUNKED], max_tokens=6, temperature=0.8, top_p=0.9)[1] == []
-    [line] = [each for each in traced.engine.log.splitlines() if "not watching" in each]
-    assert "the sampler, where it verifies drafts" in line
+    gaps = re.findall("not watching (.*?):", traced.engine.log)
+    assert gaps == ["the sampler, where it verifies drafts"] * (MOE_RUNNER == V1)
+
+
+@pytest.mark.skipif(MOE_RUNNER == V1, reason="V1's sampler is not watched under speculation")
+def test_the_sampler_that_verifies_drafts(traced):
+    test_speculation.test_m_a_bad_word_that_earlier_tokens_complete(traced)
 
 
 def test_a_decode_fault_while_the_target_verifies_drafts(traced):
@@ -46,7 +54,9 @@ def test_the_other_prefill_kernel(traced):
     )
     assert incident["origin"]["backend"] == OTHER_PREFILL
     snapshot = snapshot_of(incident)
-    assert snapshot.scalars.get("lse_base") == (2 if OTHER_PREFILL == RAGGED else None)
+    assert snapshot.scalars.get("lse_base") == (
+        2 if OTHER_PREFILL == RAGGED and MINOR <= 28 else None
+    )
     assert agreement.measure(snapshot, [0, 1, 2]).agrees
 
 

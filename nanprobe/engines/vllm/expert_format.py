@@ -119,7 +119,7 @@ def describe(runner: MoERunner) -> dict[str, Any]:
     experts, config = runner.routed_experts, runner.moe_config
     quantization, form = experts.quant_method.moe_quant_config, _format(experts)
     is_plain = type(runner.router).__name__ in _PLAIN_ROUTERS
-    is_plain &= getattr(experts, "hash_indices_table", None) is None
+    is_plain &= getattr(runner.router, "_hash_indices_table", None) is None
     is_grouped = experts.use_grouped_topk
     return {
         "format": form,

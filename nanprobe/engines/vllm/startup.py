@@ -127,7 +127,7 @@ def _watch_layers(plan: Plan, level: str) -> None:
 
 def _watch_dense_layers(plan: Plan, level: str) -> None:
     reason = "sequence parallelism spreads their rows over ranks"
-    # Up to vLLM 0.27 that pass shards the residual, and a probe would sit inside its pattern.
+    # Up to vLLM 0.31 that pass shards the residual, and a probe would sit inside its pattern.
     if getattr(plan.config.compilation_config.pass_config, "enable_sp", False):
         for block in inventory.blocks(plan):
             plan.skip(block.path, reason)

@@ -1,4 +1,4 @@
-"""Operands of the experts' kernels that releases up to 0.27 hold and do not declare."""
+"""Operands of the experts' kernels that releases up to 0.33 hold and do not declare."""
 
 from typing import Any
 

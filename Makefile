@@ -20,6 +20,7 @@ quick: lint
 	$(BIN)/pytest $(TWO_PROCESSES) -m "not engine and not slow"
 
 test-compat: $(READY)
+	$(BIN)/python tools/seams.py
 	$(BIN)/python tools/compat.py
 
 bench: $(READY)

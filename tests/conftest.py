@@ -53,6 +53,8 @@ def _group(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("no_gpu") and HAS_GPU:
+        pytest.skip('runs the kernels on the CPU, which takes CUDA_VISIBLE_DEVICES=""')
 
 
 @pytest.fixture(autouse=True)

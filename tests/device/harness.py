@@ -32,8 +32,8 @@ _link = functools.cache(Link)
 
 
 class Bench:
-    def __init__(self, kernels, device, arena_bytes=1 << 20, sites=3, rows=64):
-        self.device = device
+    def __init__(self, kernels, device, arena_bytes=1 << 20, sites=3, rows=64, simulation=None):
+        self.device, self.simulation = device, simulation
         self.buffers = Buffers(device, kernels, sites, [rows] * layout.SPACES, arena_bytes)
         self.sites = [Site(f"site{n}", "module", "", "module", OPERANDS) for n in range(sites)]
         for index, site in enumerate(self.sites):
@@ -51,6 +51,8 @@ class Bench:
     def probe(self, site=0, row_base=0, values=(), **tensors):
         moved = {name: self._move(tensor) for name, tensor in tensors.items()}
         self.sites[site].probe(moved, row_base, values)
+        if self.simulation and self.simulation.errors:
+            raise self.simulation.errors.pop()
         return self
 
     def _move(self, tensor):

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nanprobe.device import layout
-from nanprobe.numerics.strides import span_bytes
-from tests.conftest import HAS_GPU
+from ptxsim import KernelFaultError
+from ptxsim.probe import simulate
 from tests.device.harness import Bench, same_bits, with_nan
 
 PAGE, BLOCKS, MAPPED = 4, 12, 8
@@ -40,31 +40,11 @@ def indices(draw):
     }
 
 
-@contextlib.contextmanager
-def confined(reads, writes):
-    """Checks the address of every load and store that Triton's interpreter makes."""
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    strays = []
-
-    def checked(real, allowed, mask_position):
-        bounds = [(each.data_ptr(), each.data_ptr() + len(span_bytes(each))) for each in allowed]
-
-        def access(pointers, *rest, **options):
-            width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-            mask = rest[mask_position].data
-            at = pointers.data.astype(np.uint64)
-            inside = np.any([(at >= low) & (at <= high - width) for low, high in bounds], axis=0)
-            strays.extend(at[mask & ~inside].tolist())
-            mask &= inside  # report it, and do not crash
-            return real(pointers, *rest, **options)
-
-        return access
-
-    load = checked(builder.create_masked_load, [*reads, *writes], 0)
-    store = checked(builder.create_masked_store, writes, 1)
-    with mock.patch.multiple(builder, create_masked_load=load, create_masked_store=store):
-        yield strays
+def confined(bench, readable):
+    """The simulator checks every address. On a GPU that is compute-sanitizer's job."""
+    if not bench.simulation:
+        return contextlib.nullcontext()
+    return mock.patch.object(bench.simulation, "readable", readable)
 
 
 @settings(max_examples=30)
@@ -82,11 +62,9 @@ def test_garbage_is_recorded_and_never_followed(new_bench, index, room, pages_pe
     bench.sites[0].pages_per_block = pages_per_block
     bench.begin(3, mapped_blocks=MAPPED // pages_per_block).buffers.arena.zero_()
 
-    reads = [*dense.values(), *index.values(), cache[:MAPPED]]
-    with confined(reads, [bench.buffers.ledger, bench.buffers.arena]) as strays:
+    with confined(bench, [*dense.values(), *index.values(), cache[:MAPPED]]):
         bench.probe(cache=cache, **dense, **index)
 
-    assert strays == []
     assert not (bench.buffers.arena.view(torch.float32) == UNMAPPED).any()
     assert bench.took_arena()
     capture = bench.capture()
@@ -105,10 +83,11 @@ def test_garbage_is_recorded_and_never_followed(new_bench, index, room, pages_pe
         assert same_bits(capture.tensors["table"].tensor, index["table"])
 
 
-@pytest.mark.skipif(HAS_GPU, reason="the kernels are compiled on this machine")
+@pytest.mark.no_gpu
 def test_the_address_check_notices_a_stray_read():
-    bench = Bench("triton", torch.device("cpu")).begin(4)
     tensor = torch.rand(4, 8)
-    with confined([tensor[:3]], [bench.buffers.ledger]) as strays:
-        bench.probe(output=tensor)
-    assert min(strays) == tensor[3].data_ptr()
+    stray = f"read out of bounds at scan.py.*address {tensor[3].data_ptr():#x}"
+    with simulate() as simulation:
+        bench = Bench("triton", torch.device("cpu"), simulation=simulation).begin(4)
+        with confined(bench, [tensor[:3]]), pytest.raises(KernelFaultError, match=stray):
+            bench.probe(output=tensor)

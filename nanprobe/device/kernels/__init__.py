@@ -15,7 +15,8 @@ from nanprobe.device.launch import arrange, describe, has_contiguous_rows
 
 INTERPRETED = not isinstance(probe_kernel, triton.JITFunction)
 # One wave on an H100 or a B200, and few enough that one atomic each costs nothing.
-_MAX_PROGRAMS = 4 if INTERPRETED else 640
+GPU_PROGRAMS = 640
+_MAX_PROGRAMS = 4 if INTERPRETED else GPU_PROGRAMS
 # Left alone, ptxas gives the cold path over 200 registers, and an SM holds two programs. At this
 # cap it holds five, and only the cold path spills. Triton's AMD backend has no such option.
 NVIDIA_OPTIONS = {"maxnreg": 96}

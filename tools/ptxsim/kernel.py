@@ -1,0 +1,66 @@
+"""A Triton kernel that is launched as usual, and runs on the simulator."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from ptxsim import driver, runner
+from ptxsim.assembler import Code, assemble
+from ptxsim.compiler import compile_kernel
+from ptxsim.runner import Launch, Region
+
+
+class Simulated:
+    """Takes CPU tensors. A launch may write its tensor arguments, and read `readable` as well."""
+
+    def __init__(self, kernel: Any, capability: int = 90) -> None:
+        self.readable: Sequence[torch.Tensor] = ()
+        self.launches = 0
+        self._capability = capability
+        self._function = triton.JITFunction(kernel.fn)
+        self._handles: list[driver.Handle] = []
+        self._queued: list[tuple[Code, Launch]] = []
+        with driver.active(capability):
+            self._function.device_caches[0]  # creates the binder, and with it `compile`
+        self._function.compile = self._compile
+
+    @property
+    def variants(self) -> int:
+        return len(self._handles)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return functools.partial(self._launch, grid)
+
+    def _launch(self, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        with driver.active(self._capability):
+            self._function[grid](*arguments, **options)
+        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+        regions = [*_regions(tensors, True), *_regions(self.readable, False)]
+        # Not in the launcher's callback, which could raise nothing.
+        while self._queued:
+            self.launches += 1
+            runner.run(*self._queued.pop(), regions, seed=self.launches)
+
+    def _compile(self, source: Any, target: Any, options: dict[str, Any]) -> Any:
+        kernel = compile_kernel(source, target, options)
+        code = assemble(kernel.asm["ptx"])
+        sizes = list(code.parameters.values())
+        handle = driver.Handle(sizes, lambda launch: self._queued.append((code, launch)))
+        handle.load(kernel)
+        self._handles.append(handle)
+        return kernel
+
+
+def _regions(tensors: Iterable[torch.Tensor], is_writable: bool) -> list[Region]:
+    """From each one's first element to its last, with the gaps."""
+    regions = []
+    for tensor in tensors:
+        if tensor.numel() and tensor.device.type == "cpu":
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            last = sum((size - 1) * stride for size, stride in steps)
+            start = tensor.data_ptr()
+            regions.append(Region(start, start + (last + 1) * tensor.itemsize, is_writable))
+    return regions

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from nanprobe.device import layout
-from nanprobe.device.arena import drain
+from nanprobe.device.arena import drain, drain_borrowed
 from nanprobe.device.ledger import UNLIMITED, Buffers, decode_peaks, read_hits, site_words
 from nanprobe.device.link import Link
 from nanprobe.device.operands import Operand, OperandTable
@@ -77,7 +77,15 @@ class Bench:
         return site_words(self.page, len(self.sites))[:, layout.SITE_ORDER].tolist()
 
     def capture(self):
-        return drain(self.buffers.arena, _link(self.device), OPERANDS)
+        return drain(self._at_rest().arena, _link(self.device), OPERANDS)
+
+    def borrowed(self, generation=1):
+        return drain_borrowed(self._at_rest(), _link(self.device), OPERANDS, generation)
+
+    def _at_rest(self):
+        """A drain has a stream of its own, so it would not wait for the probes."""
+        self.buffers.ledger.cpu()
+        return self.buffers
 
 
 def bad_rows(tensor, name="output"):

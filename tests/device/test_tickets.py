@@ -3,15 +3,9 @@
 import torch
 
 from nanprobe.device import layout
-from nanprobe.device.arena import drain_borrowed
 from nanprobe.device.layout import ONE_REQUEST_WANTED, WANTED
 from nanprobe.device.ledger import site_words
-from nanprobe.device.link import Link
-from tests.device.harness import OPERANDS, same_bits, with_nan
-
-
-def borrowed(bench, generation=1):
-    return drain_borrowed(bench.buffers, Link(bench.device), OPERANDS, generation)
+from tests.device.harness import same_bits, with_nan
 
 
 def redeemed(bench):
@@ -27,7 +21,7 @@ def test_the_first_wanted_site_spends_the_ticket_once(new_bench):
 
     bench.begin(6, step=2, ticket=1).probe(1, output=outputs[0])  # a step that was in flight
     assert redeemed(bench) == -1
-    capture = borrowed(bench)
+    capture = bench.borrowed()
     assert (capture.site, capture.step, capture.omissions) == (1, 1, [])
     assert same_bits(capture.tensors["output"].tensor, outputs[1])
     assert same_bits(capture.tensors["input"].tensor, outputs[3])
@@ -46,7 +40,7 @@ def test_a_later_hit_takes_the_arena_from_a_ticket(new_bench):
     bad = with_nan(torch.randn(6, 8), 2, 2)
     bench = new_bench().flag(WANTED, 0, 0).begin(6, ticket=1)
     bench.probe(0, output=torch.randn(6, 8)).probe(1, output=bad)
-    assert (redeemed(bench), bench.took_arena(), borrowed(bench)) == (0, True, None)
+    assert (redeemed(bench), bench.took_arena(), bench.borrowed()) == (0, True, None)
     assert same_bits(bench.capture().tensors["output"].tensor, bad)
 
 
@@ -57,7 +51,7 @@ def test_a_ticket_waits_while_the_arena_holds_a_hit(new_bench):
     assert redeemed(bench.begin(6, step=2, ticket=1).probe(output=good)) == -1
     assert bench.capture().step == 1
     assert redeemed(bench.begin(6, step=3, generation=2, ticket=1).probe(output=good)) == 0
-    assert borrowed(bench, generation=2).step == 3
+    assert bench.borrowed(generation=2).step == 3
 
 
 def test_an_audit_copies_one_live_request_and_not_always_the_same(new_bench):
@@ -65,7 +59,7 @@ def test_an_audit_copies_one_live_request_and_not_always_the_same(new_bench):
     bench, kept = new_bench().flag(WANTED | ONE_REQUEST_WANTED, 0, 0), set()
     for step in range(1, 7):
         bench.begin(6, step, ticket=step).probe(output=output, query_starts=starts)
-        saved = borrowed(bench).tensors["output"]
+        saved = bench.borrowed().tensors["output"]
         assert same_bits(saved.tensor, output[saved.row_numbers()])
         kept.add((saved.first_row, len(saved.tensor)))
     assert kept == {(0, 1), (1, 3), (4, 2)}

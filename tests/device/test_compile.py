@@ -9,7 +9,7 @@ from nanprobe.numerics.formats import FLOATS
 from tests.device.harness import OPERANDS
 
 # Triton specialises on 1, on multiples of 16, and on what fits in 32 bits.
-NUMBERS = (0, 1, 16, 17, 1 << 31, 1 << 40)
+NUMBERS = (0, 1, 16, 17, 1 << 31, 1 << 40, -1, -16, -(1 << 40))
 LEDGER = torch.zeros(64, dtype=torch.int64)
 CODES = list(OPERANDS.codes.values())
 

@@ -64,6 +64,11 @@ def test_a_taken_arena_is_left_alone_until_it_is_armed_again(new_bench):
     assert (bench.capture().step, bench.capture().generation) == (1 << 40, 2)
 
 
+def test_negative_values_come_back_as_they_were_given(new_bench):
+    values = [-1, -16, -(1 << 40), 0]
+    assert new_bench().begin(6).probe(output=rows(1), values=values).capture().values == values
+
+
 def test_a_muted_site_hits_but_leaves_the_arena_to_others(new_bench):
     bench = new_bench().flag(layout.MUTED, 0, 0)
     bench.begin(6).probe(0, output=rows(1)).probe(1, output=rows(1))

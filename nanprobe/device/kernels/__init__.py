@@ -97,4 +97,5 @@ def _share(shape: Words, strides: Words, width: int, *, is_packed: bool) -> tupl
 
 
 def _tagged(words: Iterable[int]) -> Words:
-    return tuple([word << 1 | _TAG for word in words])
+    """The tag flips its bits, since a negative word has the upper one set already."""
+    return tuple([word << 1 ^ _TAG for word in words])

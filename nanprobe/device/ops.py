@@ -8,10 +8,11 @@ state on the host, so each is the same whether it is called or replayed from a g
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import torch
 
-from nanprobe.errors import SettingsError, log_failure
+from nanprobe.errors import SettingsError, log, log_failure
 
 _MODULES = {"torch": "nanprobe.device.cpu", "triton": "nanprobe.device.kernels"}
 
@@ -45,7 +46,7 @@ def _begin(ledger: torch.Tensor, words: list[int], kernels: str) -> None:
     _implementation(kernels).begin(ledger, words)
 
 
-def _probe(
+def probe_or_raise(
     ledger: torch.Tensor,
     arena: torch.Tensor,
     tensors: list[torch.Tensor],
@@ -53,8 +54,29 @@ def _probe(
     call: list[int],
     kernels: str,
 ) -> None:
+    """What the op `probe` does, for a caller that wants to know why it fails."""
+    # Operands reach the kernel as bare addresses, and a foreign one would kill the CUDA context.
+    device = ledger.device
+    here = [at for at, tensor in enumerate(tensors) if tensor.device == device]
+    if len(here) < len(tensors):
+        for other in {tensor.device for tensor in tensors} - {device}:
+            _warn_of_foreign_operands(other, device)
+        tensors, codes = [tensors[at] for at in here], [codes[at] for at in here]
+    _implementation(kernels).probe(ledger, arena, tensors, codes, call)
+
+
+@functools.cache  # once, since it recurs at every step
+def _warn_of_foreign_operands(other: torch.device, device: torch.device) -> None:
+    log.warning(
+        "nanprobe: a watched call has an operand on %s, and only those on %s are scanned and kept.",
+        other,
+        device,
+    )
+
+
+def _probe(*arguments: Any) -> None:
     try:
-        _implementation(kernels).probe(ledger, arena, tensors, codes, call)
+        probe_or_raise(*arguments)
     except Exception:
         # Compiled code calls this directly, so nothing above could keep it from the server.
         # The site then shows up as one that did not run.

@@ -34,14 +34,22 @@ def self_test(
     ledger, arena, chosen = buffers.ledger, buffers.arena, buffers.kernels
     codes = [_TABLE.codes["output"]]
 
+    def call(site: int) -> list[int]:
+        return [site, layout.TOKENS, 0, 0, 0]
+
     def forward(values: torch.Tensor) -> torch.Tensor:
         for site in range(2):  # the second site is a victim, and must not be blamed
             values = values * 2
-            ops.probe(ledger, arena, [values], codes, [site, layout.TOKENS, 0, 0, 0], chosen)
+            ops.probe(ledger, arena, [values], codes, call(site), chosen)
         return values
 
     values = torch.ones(_ROWS, 256, dtype=torch.bfloat16, device=link.device)
     values[_LIVE:] = torch.nan  # padding
+    try:
+        ops.probe_or_raise(ledger, arena, [values], codes, call(0), chosen)  # no row is live yet
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise SelfTestError(f"The self-test failed: the probe does not launch. {cause}") from error
     run = prepare(forward, values) if prepare else lambda: forward(values)
 
     buffers.begin(1, 1, [_LIVE] * layout.SPACES)

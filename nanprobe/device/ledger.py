@@ -15,7 +15,7 @@ UNLIMITED = 1 << 60
 
 
 class Buffers:
-    """All the device memory that nanprobe uses. Only the serving thread calls these methods."""
+    """The device memory that the kernels use. Only the serving thread calls these methods."""
 
     def __init__(
         self, device: torch.device, kernels: str, sites: int, rows: Sequence[int], arena_bytes: int
@@ -57,7 +57,7 @@ class Buffers:
         """Flag rows of every space in one copy, after `begin`.
 
         It goes by way of the step's own pinned page, of which `words` is a view. Nothing else
-        touches that until the step's read-back, which is later on the same stream.
+        touches that until the step's read-back, which waits for this stream.
         """
         marks = slice(self._marks_at[0] // 8, self._flags_at)
         words[marks] = 0

@@ -15,7 +15,7 @@ class WeightsChangedError(Exception):
 
 
 class Link:
-    """Owns the pinned memory and the side stream, all made before serving starts."""
+    """Owns the pinned memory and the side streams, all made before serving starts."""
 
     def __init__(self, device: torch.device) -> None:
         gate.watch_captures()
@@ -26,7 +26,8 @@ class Link:
         self._module: Any = torch.get_device_module(device)
         self._staging = self.host_buffer(_CHUNK_BYTES, torch.uint8)
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            self._stream = self._module.Stream()
+            # Two, so that a drain never waits for a step that is still running.
+            self._stream, self._sending = self._module.Stream(), self._module.Stream()
         self._fetched = self._module.Event()
 
     def host_buffer(self, size: int, dtype: torch.dtype) -> torch.Tensor:
@@ -35,15 +36,27 @@ class Link:
                 size, dtype=dtype, device="cpu", pin_memory=self.device.type != "cpu"
             )
 
+    def device_buffer(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.zeros(size, dtype=dtype, device=self.device)
+
     def new_event(self) -> Any:
         return self._module.Event()
 
-    def send(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        """Queue a copy behind the kernels so far. For the serving thread."""
-        target.copy_(source, non_blocking=True)
+    def hold(self, source: torch.Tensor, slot: torch.Tensor) -> None:
+        """Queue a copy within the device, behind the kernels so far. For the serving thread."""
+        slot.copy_(source, non_blocking=True)
 
-    def record(self, event: Any) -> None:
+    def send(self, slot: torch.Tensor, target: torch.Tensor, event: Any) -> None:
+        """Queue a slot's copy to the host, which `event` ends. For the serving thread.
+
+        It has its own stream, since the next step would wait for the bus, which a drain may hold.
+        """
         event.record(self._module.current_stream(self.device))
+        event.wait(self._sending)
+        with self._module.stream(self._sending):
+            target.copy_(slot, non_blocking=True)
+        event.record(self._sending)
 
     def advance_epoch(self) -> None:
         """Call before weights are unmapped or rewritten. Waits for at most one chunk's copy."""

@@ -1,10 +1,12 @@
-"""Brings each step's ledger to the host through a ring of pinned pages."""
+"""Brings each step's ledger to the host through a ring of pinned pages.
+
+Each page has a slot on the device, where the ledger waits for the bus while the next step runs.
+"""
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,13 +24,20 @@ _POLL_SECONDS = 0.02
 _NOT_ARRIVED = -1
 
 
-@dataclass(frozen=True)
 class Page:
-    tensor: torch.Tensor
-    words: NDArray[np.int64]  # the same memory
-    event: Any
-    lengths: torch.Tensor  # room for KV lengths that only the device knows
-    length_values: NDArray[np.int32]
+    """A step's ledger, and then room for KV lengths that only the device knows."""
+
+    def __init__(self, slot: torch.Tensor, pinned: torch.Tensor, words: int, event: Any) -> None:
+        self.slot, self.pinned, self.event = slot, pinned, event
+        self.held_ledger, self.held_lengths = slot[:words], slot[words:].view(torch.int32)
+        self.tensor = pinned[:words]
+        self.words: NDArray[np.int64] = self.tensor.numpy()
+        self.lengths: NDArray[np.int32] = pinned[words:].view(torch.int32).numpy()
+
+
+def ring_words(ledger: torch.Tensor, requests: int) -> int:
+    """The ring's size, on the host and again on the device."""
+    return _PAGES * (len(ledger) + -(-requests // 2))
 
 
 class Readback:
@@ -44,11 +53,12 @@ class Readback:
     ) -> None:
         """`tick` is called after each poll, never at the same time as `consume`."""
         self._link, self._ledger, self._consume, self._tick = link, ledger, consume, tick
-        tensors = link.host_buffer(_PAGES * len(ledger), torch.int64).view(_PAGES, -1)
-        lengths = link.host_buffer(_PAGES * requests, torch.int32).view(_PAGES, requests)
+        slots, pinned = (
+            allocate(ring_words(ledger, requests), torch.int64).view(_PAGES, -1)
+            for allocate in (link.device_buffer, link.host_buffer)
+        )
         self._free = deque(
-            Page(tensor, tensor.numpy(), link.new_event(), row, row.numpy())
-            for tensor, row in zip(tensors, lengths, strict=True)
+            Page(slots[at], pinned[at], len(ledger), link.new_event()) for at in range(_PAGES)
         )
         self._in_flight: deque[tuple[Step, Page]] = deque()
         self.is_device_dead = False
@@ -64,13 +74,13 @@ class Readback:
 
     def send_lengths(self, step: Step, page: Page, lengths: torch.Tensor) -> None:
         """The step's KV lengths become these, by the time that it is consumed."""
-        self._link.send(lengths, page.lengths[: len(lengths)])
+        self._link.hold(lengths, page.held_lengths[: len(lengths)])
         step.lengths_on_page = True
 
     def send(self, step: Step, page: Page) -> None:
         page.words[layout.STEP] = _NOT_ARRIVED
-        self._link.send(self._ledger, page.tensor)
-        self._link.record(page.event)
+        self._link.hold(self._ledger, page.held_ledger)
+        self._link.send(page.slot, page.pinned, page.event)
         self._in_flight.append((step, page))
 
     def poll(self) -> bool:
@@ -80,7 +90,7 @@ class Readback:
                 step, page = self._in_flight.popleft()
                 try:
                     if step.lengths_on_page:
-                        step.batch.kv_lens = page.length_values[: len(step.batch.kv_lens)].copy()
+                        step.batch.kv_lens = page.lengths[: len(step.batch.kv_lens)].copy()
                     self._consume(step, page.words)
                 except Exception:
                     log_failure("reading the ledger")

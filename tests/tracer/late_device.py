@@ -34,6 +34,7 @@ class LateLink(Link):
     def __init__(self):
         super().__init__(torch.device("cpu"))
         self.stream = deque()  # the compute stream
+        self.stalled = None  # or a list, which then gets the copies that wait for the bus
         self.touches = []  # the names of the threads that used the device, from the side
         self.draining, self.may_drain = threading.Event(), threading.Event()
         self.may_drain.set()
@@ -43,13 +44,18 @@ class LateLink(Link):
         event.query = lambda: self.touches.append(threading.current_thread().name) or event.done
         return event
 
-    def send(self, source, target):
-        target.fill_(-1)  # what a reader would see who did not wait for the event
-        self.stream.append(lambda: target.copy_(source))
+    def hold(self, source, slot):
+        self.stream.append(lambda: slot.copy_(source))
 
-    def record(self, event):
+    def send(self, slot, target, event):
+        target.fill_(-1)  # what a reader would see who did not wait for the event
         event.done = False
-        self.stream.append(lambda: setattr(event, "done", True))
+
+        def copy():
+            target.copy_(slot)
+            event.done = True
+
+        self.stream.append(lambda: copy() if self.stalled is None else self.stalled.append(copy))
         self.stream.append(None)
 
     def _fetch(self, chunk, staged):
@@ -86,13 +92,14 @@ class LateModel:
     def _queued(self, launch):
         return lambda *arguments: self.link.stream.append(lambda: launch(*arguments))
 
-    def step(self, names, faults=None, skip=()):
+    def step(self, names, faults=None, skip=(), kv_lens=None):
         """Queues one decode step. `faults` maps a layer to the names that go bad in it."""
         self.steps += 1
         count, starts = len(names), np.arange(len(names) + 1)
         lengths = np.ones(count, int), np.full(count, 100 + self.steps)
         rows = [starts] * layout.SPACES
-        self.tracer.begin(StepBatch(names, *lengths, np.zeros(count, bool), ROWS, rows))
+        batch = StepBatch(names, *lengths, np.zeros(count, bool), ROWS, rows)
+        self.tracer.begin(batch, kv_lens=kv_lens)
         self.forward(
             {layer: np.isin(names, bad).nonzero()[0] for layer, bad in (faults or {}).items()}, skip
         )

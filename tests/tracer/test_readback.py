@@ -34,6 +34,19 @@ def test_with_steps_in_flight_the_record_is_the_failing_steps(late):
     assert timeline.activity["peak"][:, 0].tolist() == [1, 2]
 
 
+def test_a_ledger_that_waits_for_the_bus_outlasts_the_next_steps(late):
+    late.link.stalled, lengths = [], torch.tensor([7, 9], dtype=torch.int32)
+    late.step(["a", "b"], {1: "b"}, kv_lens=lengths)
+    late.run()
+    late.step(["a", "c"], kv_lens=lengths.add_(1))
+    late.run()
+    for copy in late.link.stalled:
+        copy()
+    [incident] = late.incidents()
+    assert (incident["step"], blame(incident)) == (1, ("module", 1, "computed"))
+    assert [each["kv_len"] for each in incident["batch"]["requests"]] == [7, 9]
+
+
 def test_faults_in_consecutive_steps_are_both_recorded(late):
     late.step(["a", "b"], {2: "a"})
     late.step(["c", "b"], {0: "b"})

@@ -14,6 +14,7 @@ from bench.engine import imports, inside
 from bench.figures import Row, figure
 from bench.sites import ROW_CAPACITIES, Shapes
 from nanprobe.device.ledger import Buffers
+from nanprobe.tracer.readback import ring_words
 from rig import Engine, checkpoint
 from rig.checkpoints import weights
 
@@ -45,7 +46,8 @@ def rows() -> Iterator[Row]:
     yield Row("Kernel variants used in serving and not warmed", figure([standard.unwarmed]), 0)
     ledger = Buffers(torch.device("cpu"), "torch", standard.sites, ROW_CAPACITIES, 0).ledger
     beside = {"sites": figure([standard.sites])}
-    yield Row("Device memory beyond the arena", figure([ledger.nbytes], "MiB"), 8, beside=beside)
+    size = ledger.nbytes + ring_words(ledger, ROW_CAPACITIES[-1]) * ledger.itemsize
+    yield Row("Device memory beyond the arena", figure([size], "MiB"), 8, beside=beside)
 
     off, on = imports.seconds()
     yield Row("Start-up when off", figure(off, "ms"), 5)

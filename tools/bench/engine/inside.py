@@ -85,7 +85,7 @@ def without_launches(llm: Any) -> Iterator[Callable[[], bool]]:
         page.tensor.copy_(tracer._buffers.ledger)
     with (
         mock.patch.multiple(ops, begin=_nothing, probe=_nothing),
-        mock.patch.object(tracer._link, "send", _nothing),
+        mock.patch.multiple(tracer._link, hold=_nothing, send=_nothing),
     ):
         yield readback.poll
     if errors._logged:

@@ -64,7 +64,7 @@ class Probes(Watcher):
         self._buffers = allocate(stack.device, list(self._sites.values()), tokens)
         self._link, self._live = Link(stack.device), [tokens] * layout.SPACES
         self._page = self._link.host_buffer(len(self._buffers.ledger), torch.int64)
-        self._event = self._link.new_event()
+        self._slot, self._event = self._buffers.ledger.clone(), self._link.new_event()
 
     def see(self, place: int, tensors: Mapping[str, Tensor]) -> None:
         if site := self._sites.get(place):
@@ -73,8 +73,8 @@ class Probes(Watcher):
     def step(self, replay: Callable[[], None]) -> None:
         self._buffers.begin(1, 1, self._live)
         replay()
-        self._link.send(self._buffers.ledger, self._page)
-        self._link.record(self._event)
+        self._link.hold(self._buffers.ledger, self._slot)
+        self._link.send(self._slot, self._page, self._event)
 
     def check(self) -> None:
         page = self._page.numpy()

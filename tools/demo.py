@@ -15,6 +15,7 @@ from rig.offline import Offline
 _LAYER = 1
 _SHORT_PROMPT = [5, 6, 7]
 _INCIDENT_SECONDS = 120
+_DEFAULTS_ON_CUDA = ("torch.compile took", "Graph capturing finished", "Extended KV cache to")
 
 
 @click.command()
@@ -29,6 +30,8 @@ def main(threshold: int, kernels: str, output: Path | None) -> None:
     incidents = output.absolute() / "incidents"
     click.echo(
         "This is real vLLM on a CPU, with stand-ins for its CUDA kernels and random weights.\n"
+        "It serves as it would on a B200 by default: compiled, with CUDA graphs, the extensible "
+        "KV cache,\nprefix caching and async scheduling.\n"
         f"The fault is planted: layer {_LAYER}'s FA4 prefill stand-in emits NaN from KV length "
         f"{threshold} up.\nnanprobe is not told so."
     )
@@ -65,12 +68,15 @@ def _serve(output: Path, incidents: Path, fault: Fault, kernels: str) -> None:
     server = Server(
         checkpoint("nvfp4", output / "model"),
         output / "server",
+        mode="full",
         env={"NANPROBE": "1", "NANPROBE_DIR": str(incidents), "NANPROBE_KERNELS": kernels},
         faults=[fault],
         args=["--max-num-batched-tokens", str(length + 16)],
         progress=_Progress(),
     )
     with server, ThreadPoolExecutor(1) as background:
+        for text in _DEFAULTS_ON_CUDA:
+            _log_line(server, text)
         _log_line(server, "nanprobe: tracing is on")
 
         _heading("2. A short request")
@@ -102,7 +108,7 @@ def _log_line(server: Server, text: str) -> None:
         if time.monotonic() > deadline:
             raise click.ClickException(f"The server never logged {text!r}:\n{server.log[-4000:]}")
         time.sleep(0.1)
-    click.echo(f"server log: {lines[0][lines[0].index('nanprobe: ') :]}")
+    click.echo(f"server log: {lines[0].partition('] ')[2]}")
 
 
 def _heading(text: str) -> None:
@@ -118,7 +124,7 @@ class _Progress:
     def __call__(self, seconds: float) -> None:
         if seconds >= self._next:
             self._next += 10
-            click.echo(f"Starting on 127.0.0.1, {seconds:.0f} s so far; it takes about a minute.")
+            click.echo(f"Starting on 127.0.0.1, {seconds:.0f} s so far; it takes a minute or two.")
 
 
 if __name__ == "__main__":

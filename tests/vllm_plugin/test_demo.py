@@ -21,6 +21,9 @@ def test_the_main_job(tmp_path, pytestconfig, options, threshold, length):
     assert done.returncode == 0, done.stdout + done.stderr
     for expected in (
         "The fault is planted",
+        "torch.compile took",
+        "Graph capturing finished",
+        "Extended KV cache to",
         "short: HTTP 200",
         "It left no incident",
         "bystander: HTTP 200",
@@ -37,6 +40,9 @@ def test_the_main_job(tmp_path, pytestconfig, options, threshold, length):
     [incident] = cli_json("list", tmp_path / "incidents")
     assert blame(incident) == ("attention.prefill", 1, "computed")
     assert incident["origin"]["backend"] == "FLASH_ATTN (FA4)"
+    environment = incident["environment"]
+    assert (environment["compilation"], environment["async_scheduling"]) == ("VLLM_COMPILE", True)
+    assert "enable_prefix_caching=True" in (tmp_path / "server" / "engine.log").read_text()
     [name] = affected(incident)
     assert name.startswith("cmpl-long-")
     [request] = [each for each in incident["batch"]["requests"] if each["affected"]]

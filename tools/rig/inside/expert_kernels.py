@@ -61,7 +61,7 @@ def _fp8_experts(binder: Binder) -> None:
 
 
 def _marlin_experts(binder: Binder) -> None:
-    """What Hopper runs for INT4. On Blackwell, vLLM would prefer TRT-LLM's kernel."""
+    """What Blackwell runs for INT4. On Hopper, vLLM would prefer Humming's kernel."""
     oracle = patchable(f"{_LAYERS}.fused_moe.oracle.int_wna16")
     oracle._get_priority_backends = lambda: [oracle.WNA16MoEBackend.MARLIN]
     experts = patchable(f"{_LAYERS}.fused_moe.experts.marlin_moe", as_cuda=True)
@@ -78,7 +78,8 @@ def _marlin_experts(binder: Binder) -> None:
 
 def _nvfp4_experts(binder: Binder) -> None:
     experts = patchable(f"{_LAYERS}.fused_moe.experts.trtllm_nvfp4_moe", as_cuda=True)
-    experts.has_flashinfer_trtllm_fused_moe = lambda: True
+    # On Hopper, vLLM would fall back on Humming's kernel.
+    experts.TrtLlmNvFp4ExpertsBase._supports_current_device = staticmethod(lambda: True)
     older.accept_any_width(experts.TrtLlmNvFp4ExpertsBase)
     binder.operator(torch.ops._C.scaled_fp4_quant.out, "fp4_quantize", moe_nvfp4.quantize_input)
 

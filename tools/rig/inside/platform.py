@@ -35,10 +35,11 @@ class RigPlatform(OnTheCpu, CudaPlatformBase):
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:
-        """Without Inductor, CUDA would prefer its own kernels for norms and RoPE."""
-        from vllm.config.kernel import IrOpPriorityConfig  # which needs the platform
-
-        return IrOpPriorityConfig.with_default(["native"])
+        """Without Inductor, CUDA would prefer its C kernels for norms and RoPE."""
+        priority = super().get_default_ir_op_priority(vllm_config)
+        for operation, providers in vars(priority).items():
+            setattr(priority, operation, [each for each in providers if each != "vllm_c"])
+        return priority
 
     def is_cumem_allocator_available(self) -> bool:
         return True

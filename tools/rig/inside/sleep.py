@@ -57,7 +57,8 @@ class ScribblingSleep(SleepModeBackend):
     def _pool(self, tag: str) -> list[Tensor]:
         if tag == "kv_cache":
             # The worker unmaps an extensible cache itself.
-            return [] if self._runner.extensible_kv_cache else _storages(self._runner.kv_caches)
+            is_extensible = getattr(self._runner, "extensible_kv_cache", None) is not None
+            return [] if is_extensible else _storages(self._runner.kv_caches)
         model = self._runner.get_model()
         buffers = [buffer for name, buffer in model.named_buffers() if name in self._buffer_names]
         return _storages([*model.parameters(), *buffers])

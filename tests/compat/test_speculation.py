@@ -24,10 +24,11 @@ def traced(tmp_path_factory):
         yield traced
 
 
-def test_healthy_traffic_is_quiet_and_only_v1_has_a_gap(traced):
+def test_healthy_traffic_is_quiet_and_the_gaps_are_listed(traced):
     assert traced.run([SHORT, LONG, CHUNKED], max_tokens=6, temperature=0.8, top_p=0.9)[1] == []
-    gaps = re.findall("not watching (.*?):", traced.engine.log)
-    assert gaps == ["the sampler, where it verifies drafts"] * (MOE_RUNNER == V1)
+    drafts, *others = re.findall("not watching (.*?):", traced.engine.log)
+    assert drafts == "model.layers.3.self_attn.attn, model.layers.3.mlp.experts"
+    assert others == ["the sampler, where it verifies drafts"] * (MOE_RUNNER == V1)
 
 
 @pytest.mark.skipif(MOE_RUNNER == V1, reason="V1's sampler is not watched under speculation")

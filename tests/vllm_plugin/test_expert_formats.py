@@ -18,7 +18,7 @@ from tests.vllm_plugin.experts import (
     spoil,
     warnings,
 )
-from tests.vllm_plugin.harness import LONG, MEDIUM, SHORT, snapshot_of, traced_engine
+from tests.vllm_plugin.harness import CHUNKED, LONG, MEDIUM, SHORT, snapshot_of, traced_engine
 
 NVFP4, INT4, FP8_BY_ROW, FP8_STATIC, PLAIN = range(1, 6)
 # The kernel, the layout, the activation scale, and the error that rounding activations explains.
@@ -179,6 +179,26 @@ def test_a_quantised_dense_mlp_is_bracketed_by_the_residual(traced, name, cause)
     assert blame(incident) == ("module", 0, cause)
     assert incident["origin"]["backend"] == "CutlassNvFp4LinearKernel"
     assert (name.removeprefix("mlp.") in evidence(incident)) == (cause == "bad_weight")
+
+
+def test_a_quantised_dense_mlp_keeps_its_input_when_a_fused_kernel_replaces_the_norm(traced):
+    def bypass(worker, is_on):
+        """As the all-reduce's kernel does. This model is compiled, so it is run as it is written."""
+        model = worker.get_model().model
+        norm = model.layers[0].post_attention_layernorm
+        model.do_not_compile = is_on
+        worker.hook, norm.forward = (
+            (norm.forward, norm.forward_native) if is_on else (0, worker.hook)
+        )
+
+    traced.engine.on_workers(bypass, True)
+    try:
+        with traced.edited_weight("model.layers.0.self_attn.o_proj.weight", spoil(...)):
+            _, [incident] = traced.run([CHUNKED[:60]], max_tokens=1)  # longer than any graph
+    finally:
+        traced.engine.on_workers(bypass, False)
+    assert blame(incident) == ("module", 0, "bad_input")
+    assert "input_is" not in snapshot_of(incident).scalars
 
 
 def test_kind_h_a_scale_that_comes_back_as_zero(traced):

@@ -7,7 +7,7 @@ TWO_PROCESSES := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # Importing vLLM takes more than twice as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick test-compat bench lint
+.PHONY: demo test quick test-compat coverage bench lint
 
 demo: $(READY)
 	$(BIN)/python tools/demo.py
@@ -22,6 +22,12 @@ quick: lint
 test-compat: $(READY)
 	$(BIN)/python tools/seams.py
 	$(BIN)/python tools/compat.py
+
+coverage: $(READY)
+	$(BIN)/coverage erase
+	RIG_COVERAGE=$(CURDIR)/pyproject.toml $(BIN)/pytest $(TWO_PROCESSES) -m engine
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 bench: $(READY)
 	PYTHONPATH=tools $(BIN)/python -m bench $(GROUPS)

@@ -15,6 +15,7 @@ LIBCUDA = "RIG_LIBCUDA"
 FAKE_REQUESTS = "RIG_FAKE_REQUESTS"
 BUILD = "RIG_BUILD"
 GPU = "RIG_GPU"
+COVERAGE = "RIG_COVERAGE"
 
 _FIXED = {
     # The runner's and the sampler's own Triton kernels run, in the interpreter.
@@ -65,6 +66,8 @@ def child_environment(
         # Inductor keys its files by their content, so all engines can share them.
         "TORCHINDUCTOR_CACHE_DIR": str(build / "inductor"),
     }
+    if COVERAGE in os.environ:  # in the engines alone, so that no test's direct call counts
+        own["COVERAGE_PROCESS_START"] = os.environ[COVERAGE]
     return {**inherited, **_FIXED, **own, **overrides}
 
 

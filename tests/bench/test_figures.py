@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from bench.figures import TIMES, Row, figure, paired, ratios, table
+from bench.figures import TIMES, Row, figure, line, paired, ratios
 from tests.helpers import run_python
 
 
@@ -24,16 +24,16 @@ def test_the_table_gives_the_target_the_spread_and_the_verdict():
         Row("c", figure([0.8], "%"), at_least=85),
         Row("d", None, 3, unit="ms"),
     ]
-    assert table(rows).splitlines()[2:] == [
+    assert [line(row.cells()) for row in rows] == [
         f"| a | ≤ 2 µs | 2 µs (1.5 to 5.5) | met | b 17{TIMES} |",
         "| c | ≥ 85% | 80% | **missed** |  |",
         "| d | ≤ 3 ms | not measured |  |  |",
     ]
 
 
-def bench(pytestconfig, *arguments):
+def bench(pytestconfig, *arguments, **variables):
     code = "from bench.__main__ import main; sys.exit(main())"
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", **variables}
     return run_python(code, *arguments, cwd=pytestconfig.rootpath / "tools", env=env)
 
 
@@ -48,3 +48,24 @@ def test_without_a_gpu_its_rows_are_not_measured(pytestconfig, tmp_path):
     rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
     assert (done.returncode, done.stdout.count("not measured")) == (0, len(rows))
     assert {(row["figure"], row["verdict"]) for row in rows} == {(None, "")}
+
+
+def test_a_group_that_dies_loses_neither_its_earlier_rows_nor_the_next_group(
+    pytestconfig, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, bench\n"
+        "def send_rows(group, sender):\n"
+        "    sender.send(bench.Row(group, None))\n"
+        "    if group == 'scan':\n"
+        "        os._exit(1)\n"
+        "bench.send_rows = send_rows\n"
+    )
+    path = os.pathsep.join(map(str, [tmp_path, pytestconfig.rootpath / "tools"]))
+    done = bench(pytestconfig, "scan", "stall", "--json", tmp_path / "bench.json", PYTHONPATH=path)
+    saved = json.loads((tmp_path / "bench.json").read_text())
+    assert ([row["measure"] for row in saved["rows"]], saved["failed"]) == (
+        ["scan", "stall"],
+        ["scan"],
+    )
+    assert (done.returncode, done.stdout.count("not measured")) == (1, 2)

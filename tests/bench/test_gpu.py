@@ -27,8 +27,8 @@ def _graphs():
 @pytest.mark.slow
 def test_the_checks_pass_and_every_row_is_measured():
     rows = list(gpu.on(CPU, gpu.Sizes(SHAPES, (1, 3), 16, 1 << 20, seconds=0)))
-    assert len(rows) == 1 + 2 * 3 + 3
-    assert all(len(row.figure.samples) == 3 for row in rows)
+    assert len(rows) == 2 + 2 * 3 + 3
+    assert all(len(row.figure.samples) == 3 for row in rows[1:])
     assert 0.9 < rows[-2].beside["copied"].median <= 1
     launches = {graph.names.count("nanprobe::probe") for graph in graphs.captured[-4:]}
     assert launches == {0, 4, 2 * SHAPES.layers + 4}
@@ -50,6 +50,6 @@ def test_a_kernel_that_misses_an_operand_fails_the_checks():
 @pytest.mark.slow
 def test_it_needs_only_torch_triton_and_numpy(pytestconfig):
     absent = ["vllm", "rig", "h5py", "safetensors", "click", "rich", "prometheus_client"]
-    code = "import bench.gpu, bench.__main__"
+    code = "import bench.gpu, bench.designs, bench.__main__"
     done = run_python(code, without=absent, cwd=pytestconfig.rootpath / "tools")
     assert done.returncode == 0, done.stderr

@@ -2,13 +2,17 @@
 
 import importlib
 import logging
+import os
+from multiprocessing.connection import Connection
 
 from bench.figures import Row
 
-GROUPS = ("attach", "scan", "engine", "stall", "audit", "replay", "compiler", "gpu")
+GROUPS = ("attach", "scan", "engine", "stall", "audit", "replay", "compiler", "gpu", "designs")
 
 
-def measure(group: str) -> list[Row]:
+def send_rows(group: str, sender: "Connection[Row, Row]") -> None:
+    os.set_inheritable(sender.fileno(), False)  # a group's own children must not hold it open
     # The faults are planted, so their lines are no news.
     logging.getLogger("nanprobe").addFilter(lambda line: " Incident in " not in line.getMessage())
-    return list(importlib.import_module(f"bench.{group}").rows())
+    for row in importlib.import_module(f"bench.{group}").rows():
+        sender.send(row)

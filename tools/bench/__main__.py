@@ -1,20 +1,20 @@
-"""Runs groups of benchmarks, prints their table and saves every sample as JSON."""
+"""Runs groups of benchmarks, and prints and saves each row as it comes."""
 
 import argparse
-import concurrent.futures
+import contextlib
 import importlib
 import json
 import multiprocessing
 import os
 import platform
 import sys
-import time
-import traceback
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from bench import GROUPS, measure
-from bench.figures import Row, table
+from bench import GROUPS, send_rows
+from bench.figures import HEADING, Row, line
 
 
 def main() -> int:
@@ -27,33 +27,35 @@ def main() -> int:
     for name in [name for name in os.environ if name.startswith("NANPROBE")]:
         del os.environ[name]
 
-    rows: list[Row] = []
-    failed = []
-    for group in options.groups or GROUPS:
-        started = time.monotonic()
-        print(f"{group}...", end=" ", file=sys.stderr, flush=True)
-        try:
-            rows += _in_a_new_process(group)
-        except Exception:  # the other groups' minutes need not be lost
-            traceback.print_exc()
-            failed.append(group)
-        print(f"{time.monotonic() - started:.0f} s", file=sys.stderr)
-
     machine = _machine()
-    print(f"{machine}\n\n{table(rows)}")
-    described = [asdict(row) | {"verdict": row.verdict.strip("*")} for row in rows]
+    saved: dict[str, Any] = {"machine": machine, "failed": [], "rows": []}
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    options.json.write_text(json.dumps({"machine": machine, "failed": failed, "rows": described}))
-    if failed:
-        print(f"These groups failed: {', '.join(failed)}.", file=sys.stderr)
-    return int(bool(failed))
+    print(f"{machine}\n\n{HEADING}", flush=True)
+    for group in options.groups or GROUPS:
+        for row in _in_a_new_process(group):
+            if row is None:  # the other groups' minutes need not be lost
+                saved["failed"].append(group)
+            else:
+                print(line(row.cells()), flush=True)
+                saved["rows"].append(asdict(row) | {"verdict": row.verdict.strip("*")})
+            options.json.write_text(json.dumps(saved))
+    if saved["failed"]:
+        print(f"These groups failed: {', '.join(saved['failed'])}.", file=sys.stderr)
+    return int(bool(saved["failed"]))
 
 
-def _in_a_new_process(group: str) -> list[Row]:
-    """So that no group inherits another's threads, hooks or memory."""
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(measure, group).result()
+def _in_a_new_process(group: str) -> Iterator[Row | None]:
+    """So that no group inherits another's threads, hooks or memory. None says that it failed."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("spawn").Process(target=send_rows, args=(group, sender))
+    with sender:
+        process.start()
+    with receiver, contextlib.suppress(EOFError):
+        while True:
+            yield receiver.recv()
+    process.join()
+    if process.exitcode:
+        yield None
 
 
 def _machine() -> str:

@@ -69,9 +69,13 @@ class Row:
         return [self.measure, "".join(target), measured, self.verdict, beside]
 
 
-def table(rows: Iterable[Row]) -> str:
-    lines = [["Measure", "Target", "Median (quartiles)", "Verdict", "Beside"], ["---"] * 5]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [*lines, *map(Row.cells, rows)])
+def line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+HEADING = "\n".join(
+    map(line, [["Measure", "Target", "Median (quartiles)", "Verdict", "Beside"], ["---"] * 5])
+)
 
 
 def timed(run: Callable[[], object]) -> Callable[[], float]:

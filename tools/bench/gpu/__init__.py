@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -42,7 +41,7 @@ def rows() -> Iterator[Row]:
 
 
 def on(device: torch.device, sizes: Sizes) -> Iterator[Row]:
-    print(f"{checks.run(device)} checks passed;", end=" ", file=sys.stderr, flush=True)
+    yield Row("GPU checks of the kernels that passed", figure([checks.run(device)]))
     yield _scan(device, sizes)
     stack = Stack(sizes.shapes, device)
     for batch in sizes.batches:

@@ -1,0 +1,62 @@
+"""The design comparison, small, with its compiled kernels on the simulator."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from bench import designs
+from bench.designs import kernels
+from bench.designs.step import Sizes
+from bench.sites import Shapes
+from nanprobe.device import kernels as probe_kernels
+from nanprobe.device import ops
+from ptxsim import Simulated
+from ptxsim.probe import simulate
+from rig import graphs
+
+pytestmark = [pytest.mark.no_gpu, pytest.mark.slow]
+SHAPES = Shapes(layers=2, hidden=64, heads=2, query_latent=32, vocabulary=256)
+SIZES = Sizes(SHAPES, batches=(3,), programs=1, weights=2, seconds=0)
+
+
+class Recorded(Simulated):
+    """A graph records each launch, and the probe's operands are readable."""
+
+    def __getitem__(self, grid):
+        self.readable = self.simulation.probe.readable
+        return graphs.as_kernel(self._function.__name__, super().__getitem__(grid))
+
+
+@pytest.fixture
+def compiled():
+    own = {
+        name: Recorded(vars(kernels)[name]) for name in ("neighbour", "empty", "overlapping_probe")
+    }
+    with (
+        simulate(90) as Recorded.simulation,
+        mock.patch.multiple(kernels, **own),
+        mock.patch.multiple(torch.cuda, **graphs.replacements()),
+        mock.patch.object(ops, "choose_kernels", return_value="triton"),
+    ):
+        yield own
+
+
+def test_every_design_launches_its_probes_and_is_measured(compiled):
+    graphs.captured.clear()
+    rows = list(designs.on(torch.device("cpu"), SIZES, can_overlap=True))
+    assert len(rows) == len({row.measure for row in rows}) == 2 * 15
+    assert all(len(row.figure.samples) == 3 for row in rows)
+    # The check, the untraced step, and then each design.
+    counts = [graph.names.count("nanprobe::probe") for graph in graphs.captured[:8]]
+    assert counts == [4, 0, 4, 4, 2, 4, 4, 1]
+    assert {graph.names.count("neighbour") for graph in graphs.captured} == {24}
+    assert all(kernel.launches for kernel in compiled.values())
+
+
+def test_nothing_is_timed_if_the_probes_find_nothing(compiled):
+    with (
+        mock.patch.object(probe_kernels, "probe"),
+        pytest.raises(RuntimeError, match=r"gave the hits \[\]"),
+    ):
+        next(designs.on(torch.device("cpu"), SIZES, can_overlap=False))

@@ -1,0 +1,64 @@
+"""The kernels of the design comparison."""
+
+import contextlib
+from unittest import mock
+
+import triton
+import triton.language as tl
+
+from nanprobe.device import kernels
+from nanprobe.device.kernels.entry import probe_kernel
+
+TILE = tl.constexpr(4096)  # of int32
+
+
+@triton.jit
+def neighbour(
+    weights: tl.tensor,
+    result: tl.tensor,
+    result_words: tl.int32,
+    tiles: tl.constexpr,
+    overlaps: tl.constexpr,
+) -> None:
+    """Stands for one of the model's kernels. It reads `weights`, which are zero.
+
+    It then rewrites `result` unchanged, which leaves that in the L2 cache as its producer would.
+    With `overlaps` it loads its first tile before the previous kernel has ended.
+    """
+    lanes, program = tl.arange(0, TILE), tl.program_id(0)
+    mine = weights + program * tiles * TILE + lanes
+    bits = tl.load(mine)
+    if overlaps:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    for tile in tl.static_range(1, tiles):
+        bits |= tl.load(mine + tile * TILE)
+    at = program * TILE + lanes
+    is_due = (at < result_words) | (bits != 0)  # so that the compiler keeps the loads
+    tl.store(result + at, tl.load(result + at, mask=is_due), mask=is_due)
+
+
+@triton.jit
+def empty(unused: tl.tensor) -> None:
+    pass
+
+
+@triton.jit
+def overlapping_probe(
+    ledger: tl.tensor,
+    arena: tl.tensor,
+    call: tl.tuple,
+    shares: tl.tuple,
+    operands: tl.tuple,
+    fingerprint: tl.constexpr,
+) -> None:
+    # Every program waits before any access. The next kernel's own wait lasts until this one ends.
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+    probe_kernel(ledger, arena, call, shares, operands, fingerprint)
+
+
+def overlapping_probes() -> contextlib.AbstractContextManager[object]:
+    """Inside the block, probes use programmatic dependent launch."""
+    options = kernels._OPTIONS | {"launch_pdl": True}
+    return mock.patch.multiple(kernels, probe_kernel=overlapping_probe, _OPTIONS=options)

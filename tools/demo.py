@@ -15,12 +15,18 @@ from rig.offline import Offline
 _LAYER = 1
 _SHORT_PROMPT = [5, 6, 7]
 _INCIDENT_SECONDS = 120
+_SIMULATOR = ["--worker-extension-cls", "ptxsim.in_vllm.Extension"]
 _DEFAULTS_ON_CUDA = ("torch.compile took", "Graph capturing finished", "Extended KV cache to")
 
 
 @click.command()
 @click.option("--threshold", default=8192, type=click.IntRange(32, 16_000), show_default=True)
-@click.option("--kernels", default="auto", type=click.Choice(["auto", "torch", "triton"]))
+@click.option(
+    "--kernels",
+    default="torch",
+    type=click.Choice(["torch", "triton"]),
+    help="triton: the probe as it is compiled for a B200, on a simulator. Use a small threshold.",
+)
 @click.option("--output", type=click.Path(path_type=Path), help="Default: a new folder in build/.")
 def main(threshold: int, kernels: str, output: Path | None) -> None:
     """Serve a small Kimi-shaped model whose prefill kernel fails from KV length THRESHOLD up."""
@@ -71,7 +77,7 @@ def _serve(output: Path, incidents: Path, fault: Fault, kernels: str) -> None:
         mode="full",
         env={"NANPROBE": "1", "NANPROBE_DIR": str(incidents), "NANPROBE_KERNELS": kernels},
         faults=[fault],
-        args=["--max-num-batched-tokens", str(length + 16)],
+        args=["--max-num-batched-tokens", str(length + 16), *_SIMULATOR * (kernels == "triton")],
         progress=_Progress(),
     )
     with server, ThreadPoolExecutor(1) as background:

@@ -13,7 +13,7 @@ from tests.helpers import affected, blame, cli_json, run_python
 @pytest.mark.parametrize(
     ("options", "threshold", "length"),
     [([], 8192, 8301), (["--threshold", "32", "--kernels", "triton"], 32, 32)],
-    ids=["as-make-runs-it", "triton"],
+    ids=["as-make-runs-it", "compiled-kernels"],
 )
 def test_the_main_job(tmp_path, pytestconfig, options, threshold, length):
     command = [sys.executable, "tools/demo.py", "--output", tmp_path, *options]
@@ -42,7 +42,12 @@ def test_the_main_job(tmp_path, pytestconfig, options, threshold, length):
     assert incident["origin"]["backend"] == "FLASH_ATTN (FA4)"
     environment = incident["environment"]
     assert (environment["compilation"], environment["async_scheduling"]) == ("VLLM_COMPILE", True)
-    assert "enable_prefix_caching=True" in (tmp_path / "server" / "engine.log").read_text()
+    log = (tmp_path / "server" / "engine.log").read_text()
+    assert "enable_prefix_caching=True" in log
+    # One variant of each, and no launch that the simulator found fault with.
+    compiled = re.findall(r"running (\w+) as compiled for sm_100", log)
+    assert sorted(compiled) == ["begin_kernel", "probe_kernel"] * ("triton" in options)
+    assert not re.search("KernelFaultError|nanprobe.* failed", log)
     [name] = affected(incident)
     assert name.startswith("cmpl-long-")
     [request] = [each for each in incident["batch"]["requests"] if each["affected"]]

@@ -1,6 +1,7 @@
 """A Triton kernel that is launched as usual, and runs on the simulator."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from ptxsim import driver, runner
 from ptxsim.assembler import Code, assemble
 from ptxsim.compiler import compile_kernel
 from ptxsim.runner import Launch, Region
+
+_log = logging.getLogger("ptxsim")
 
 
 class Simulated:
@@ -51,6 +54,7 @@ class Simulated:
         handle = driver.Handle(sizes, lambda launch: self._queued.append((code, launch)))
         handle.load(kernel)
         self._handles.append(handle)
+        _log.info("ptxsim: running %s as compiled for sm_%d", kernel.name, self._capability)
         return kernel
 
 

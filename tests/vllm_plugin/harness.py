@@ -118,6 +118,7 @@ def spoil_one_embedding(weights):
 
 
 def served(engine):
+    engine.on_llm(lambda llm: llm.reset_prefix_cache())  # a cached prefix rounds differently
     sampling = {"temperature": 0.8, "top_p": 0.95, "seed": 1, "logprobs": 2}
     replies = engine.generate([SHORT, LONG, CHUNKED], **sampling)
     return [(reply.token_ids, reply.logprobs) for reply in replies]

@@ -183,7 +183,7 @@ def test_a_quantised_dense_mlp_is_bracketed_by_the_residual(traced, name, cause)
 
 def test_a_quantised_dense_mlp_keeps_its_input_when_a_fused_kernel_replaces_the_norm(traced):
     def bypass(worker, is_on):
-        """As the all-reduce's kernel does. This model is compiled, so it is run as it is written."""
+        """As the all-reduce's kernel does. The compiled model is run as it is written."""
         model = worker.get_model().model
         norm = model.layers[0].post_attention_layernorm
         model.do_not_compile = is_on

@@ -1,5 +1,7 @@
 """TRT-LLM ragged prefill and Triton decode, with prefix caching and input embeddings."""
 
+import re
+
 import pytest
 
 from rig import Fault, checkpoint
@@ -21,8 +23,9 @@ def traced(tmp_path_factory):
     folder = tmp_path_factory.mktemp("backends")
     model = checkpoint("moe", folder / "model", edit=spoil_one_embedding)
     backends = {"mla_prefill_backend": "TRTLLM_RAGGED", "backend": "TRITON_MLA"}
+    env = {"VLLM_ENABLE_STARTUP_PLAN": "1"}
     with traced_engine(
-        model, folder, attention_config=backends, enable_prompt_embeds=True
+        model, folder, env=env, attention_config=backends, enable_prompt_embeds=True
     ) as traced:
         yield traced
 
@@ -75,14 +78,56 @@ def test_kind_e_a_later_request_inherits_a_poisoned_prefix(traced, extra):
     assert (blame(reader)[1:], affected(reader)) == ((2, "cache"), [later.id])
     assert reader["links"] == [{"relation": "written_by", "incident": origin["id"]}]
     assert reader["repeats"]["count"] == 1
-    for advice in (
-        "/reset_prefix_cache?reset_running_requests=true",
-        "VLLM_SERVER_DEV_MODE",
-        "KV connector",
-    ):
+    for advice in ("/reset_prefix_cache?", "VLLM_SERVER_DEV_MODE", "KV connector"):
         assert advice in evidence(reader)
     assert "!" not in unrelated.text
     assert cli_json("show", traced.folder)["id"] == origin["id"]
+
+    options = re.findall(r"[?&](\w+)=true", evidence(reader))
+    assert traced.engine.on_llm(reset_under_load, options) == [False, True]
+    assert "!" not in traced.engine.generate([prefix + extra])[0].text
+
+
+def reset_under_load(llm, options):
+    """Whether vLLM's own route clears the cache while a request runs: bare, and as advised."""
+    import asyncio
+    import json
+    from unittest import mock
+
+    from vllm import SamplingParams
+    from vllm.entrypoints.serve.dev.cache import api_router
+
+    async def reset(*arguments):
+        return llm.reset_prefix_cache(*arguments)
+
+    request = mock.Mock(**{"app.state.engine_client.reset_prefix_cache": reset})
+    llm.enqueue([{"prompt_token_ids": LONG}], SamplingParams(max_tokens=8), use_tqdm=False)
+    llm.llm_engine.step()
+    answers = [
+        asyncio.run(api_router.reset_prefix_cache(request, **dict.fromkeys(options, is_given)))
+        for is_given in (False, True)
+    ]
+    llm.wait_for_completion(use_tqdm=False)
+    return [json.loads(answer.body)["success"] for answer in answers]
+
+
+def test_an_untraced_starts_memory_plan_is_not_taken(traced):
+    """Its KV cache leaves no room for the arena."""
+
+    def taken(worker):
+        from unittest import mock
+
+        from vllm.v1.worker import startup_plan
+
+        untraced = startup_plan.compute_plan_fingerprint.__wrapped__
+        startup_plan.maybe_save_startup_plan(worker, 111)
+        with mock.patch.object(startup_plan, "compute_plan_fingerprint", untraced):
+            startup_plan.maybe_save_startup_plan(worker, 999)
+        with mock.patch.object(worker.cache_config, "kv_cache_memory_bytes", None):
+            startup_plan.maybe_apply_startup_plan(worker)
+            return worker.cache_config.kv_cache_memory_bytes
+
+    assert traced.engine.on_workers(taken) == [111]
 
 
 def test_a_bad_input_embedding_is_caught_before_the_first_layer(traced):

@@ -70,8 +70,8 @@ def test_an_images_mask_makes_only_the_steps_that_have_one_unmodelled(traced, ha
     assert (cli_json("replay", incident["path"])["reference"] == "finite") != has_image
 
 
-def plan_of(worker, folder):
-    """The sites and gaps of a model that vLLM has built, and has not loaded."""
+def plan_of(worker, folder, **options):
+    """The plan for a model that vLLM has built, and has not loaded."""
     from types import SimpleNamespace
 
     import torch
@@ -82,15 +82,19 @@ def plan_of(worker, folder):
     from nanprobe.engines.vllm import startup
     from nanprobe.engines.vllm.plan import Plan
 
-    # No kernel runs here, so a backend needs no stand-in.
-    backend = "FLASHINFER_MLA_SPARSE" if "V32" in (folder / "config.json").read_text() else None
-    options = {"enforce_eager": True, "attention_backend": backend}
     config = EngineArgs(str(folder), **options).create_engine_config()
     with set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
         model = initialize_model(config)
     built = {"vllm_config": config, "get_model": lambda: model}
     plan = Plan(SimpleNamespace(model_runner=worker.model_runner, **built))
     startup._watch_layers(plan, "standard")
+    return plan
+
+
+def sites_and_gaps(worker, folder):
+    # No kernel runs here, so a backend needs no stand-in.
+    backend = "FLASHINFER_MLA_SPARSE" if "V32" in (folder / "config.json").read_text() else None
+    plan = plan_of(worker, folder, enforce_eager=True, attention_backend=backend)
     return {site.group for site in plan.sites if site.group}, {gap.site for gap in plan.gaps}
 
 
@@ -113,8 +117,22 @@ def plan_of(worker, folder):
 def test_every_layer_of_another_model_has_a_site_or_is_listed(
     traced, tmp_path, architecture, watched, listed
 ):
-    [found] = traced.engine.on_workers(plan_of, write_config(architecture, tmp_path / "model"))
+    [found] = traced.engine.on_workers(
+        sites_and_gaps, write_config(architecture, tmp_path / "model")
+    )
     assert [{name.rpartition("layers.")[2] for name in each} for each in found] == [watched, listed]
+
+
+def test_a_cache_write_that_may_be_fused_with_rope_names_both_kernels(traced, model):
+    def writers(worker, folder, is_fused):
+        passes = {"fuse_rope_kvcache_cat_mla": is_fused}
+        compilation = {"pass_config": passes, "use_inductor_graph_partition": True}
+        plan = plan_of(worker, folder, compilation_config=compilation)
+        return {site.backend for site in plan.sites if site.kind == "kv_write"}
+
+    plain = "FlashInferMLAImpl.do_kv_cache_update"
+    found = [traced.engine.on_workers(writers, model("moe"), each)[0] for each in (False, True)]
+    assert found == [{plain}, {f"concat_and_cache_mla_rope_fused or {plain}"}]
 
 
 def test_attention_that_writes_packed_fp4_is_a_suspect_and_never_clean(traced):

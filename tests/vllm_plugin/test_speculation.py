@@ -1,6 +1,7 @@
 """Speculative decoding, under graphs and with an FP8 cache."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -24,7 +25,8 @@ def traced(tmp_path_factory):
 def test_healthy_traffic_and_dirty_padding(traced):
     faults = [Fault(leaf, rows="padding") for leaf in ("decode", "moe")]
     assert traced.run([SHORT, LONG], *faults, max_tokens=8)[1] == []
-    assert "not watching" not in traced.engine.log
+    drafts = "model.layers.3.self_attn.attn, model.layers.3.mlp.experts"
+    assert re.findall("not watching (.*?):", traced.engine.log) == [drafts]
 
 
 def test_the_target_is_covered_with_several_rows_a_request(traced):

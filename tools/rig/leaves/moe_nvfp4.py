@@ -104,6 +104,18 @@ def quantize_input(
     output_scale.view(torch.uint8).view(-1).copy_(scale_bytes.flatten())
 
 
+def activate_and_quantize(
+    call: Call,
+    result: Tensor,
+    result_block_scale: Tensor,
+    input: Tensor,
+    input_global_scale: Tensor,
+) -> None:
+    gate, up = input.float().chunk(2, -1)
+    activated = (torch.nn.functional.silu(gate) * up).to(input.dtype)
+    quantize_input(call, activated, input_global_scale, True, result, result_block_scale)
+
+
 def interleave_scales(call: Call, unswizzled_sf: Tensor) -> Tensor:
     return nvfp4.swizzle(unswizzled_sf)
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from nanprobe.api import Incident, Operand, open_incident
-    from nanprobe.tracer.attach import Attachment
+    from nanprobe.engines.pytorch.attach import Attachment
 
 __all__ = ["Incident", "NanprobeError", "Operand", "attach", "open_incident"]
 __version__ = "0.1.0"
@@ -29,7 +29,7 @@ def attach(
     `directory` and `level` default to the settings `dir` and `level`, so to `standard` unless the
     environment says otherwise. Raises `NanprobeError` if a setting is wrong.
     """
-    from nanprobe.tracer.attach import Attachment
+    from nanprobe.engines.pytorch.attach import Attachment
 
     return Attachment(model, directory, level)
 

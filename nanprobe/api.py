@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from nanprobe.errors import IncidentError
+from nanprobe.incident.ranks import earliest, merge_ranks
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.incident.store import find_incidents
-from nanprobe.incident.summary import summarize
-from nanprobe.triage.ranks import earliest, merge_ranks
+from nanprobe.operations.summary import summarize
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Incident:
-    """Without a snapshot, `operation` is None and the collections that follow it are empty."""
+    """An incident. Without a snapshot, `operation` is None and the fields after it are empty."""
 
     id: str
     summary: str

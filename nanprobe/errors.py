@@ -1,4 +1,4 @@
-"""Errors that a user can fix, and the log of those that nanprobe keeps from its host."""
+"""The errors that a user can fix, and the logging of those that must not reach the server."""
 
 import logging
 import sys
@@ -24,3 +24,7 @@ def log_failure(what: str) -> None:
     if what not in _logged:
         _logged.add(what)
         log.exception("nanprobe: %s failed (%r). The model runs on.", what, sys.exception())
+
+
+class UnavailableError(Exception):
+    """The reference cannot run. The message completes "... because"."""

@@ -1,6 +1,5 @@
 """Settings, read once from `NANPROBE`, the TOML file it may name, and `NANPROBE_<KEY>`."""
 
-import codecs
 import difflib
 import math
 import os
@@ -20,14 +19,14 @@ _PREFIX = "NANPROBE_"
 
 
 def default_directory() -> Path:
-    """The incident folder when none is set."""
+    """Find the incident folder that is used when none is set."""
     state = os.environ.get("XDG_STATE_HOME") or Path("~/.local/state").expanduser()
     return Path(state) / "nanprobe"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Checked settings. docs/settings.md describes each."""
+    """Checked settings. docs/reference/settings.md describes each."""
 
     level: str = "standard"
     dir: Path = field(default_factory=default_directory)
@@ -47,7 +46,7 @@ def is_on(environ: Mapping[str, str] = os.environ) -> bool:
 
 
 def load(environ: Mapping[str, str] = os.environ, **arguments: object) -> Settings:
-    """Arguments that are not None outrank variables, and variables outrank the file."""
+    """Read the settings. Arguments that are not None outrank variables, which outrank the file."""
     given = {**_from_switch(environ), **_from_variables(environ)}
     given |= {key: (f"argument {key}", raw) for key, raw in arguments.items() if raw is not None}
     values = {}
@@ -69,8 +68,12 @@ def _from_switch(environ: Mapping[str, str]) -> dict[str, tuple[str, object]]:
     if switch.lower() in LEVELS:
         return {"level": ("NANPROBE", switch)}
     path = Path(os.path.expanduser(switch))  # noqa: PTH111 - Path's raises on an unknown user
+    import charset_normalizer  # only a file needs it
+
     try:
-        table = tomllib.loads(_decode(path.read_bytes()))
+        # Only Unicode, since a wrong guess at a code page would silently change a path.
+        text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16"], threshold=1)
+        table = tomllib.loads(str(text.best() or path.read_text("utf-8")))
     except OSError as error:
         raise SettingsError(
             f"NANPROBE cannot be {switch!r} (as a file: {error.strerror}). It must be 1, 0, "
@@ -109,11 +112,6 @@ def _nearest(key: str) -> str | None:
 def _unknown(what: str, key: str) -> SettingsError:
     hint = f" Did you mean {nearest}?" if (nearest := _nearest(key)) else ""
     return SettingsError(f"Unknown setting: {what}.{hint} The keys are {', '.join(_KEYS)}.")
-
-
-def _decode(data: bytes) -> str:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if utf16 else "utf-8-sig")
 
 
 def _choice(*choices: str) -> tuple[Callable[[Any], str], str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from nanprobe.cli import main
+from nanprobe.incident.store import find_incidents
 
 GOLDEN = Path(__file__).parent / "golden" / "v1"
 
@@ -50,3 +51,8 @@ def wait_until(condition, seconds=60):
 
 def evidence(incident):
     return " ".join(incident["evidence"])
+
+
+def embedded_record(snapshot):
+    [incident] = find_incidents(snapshot).incidents
+    return incident.record

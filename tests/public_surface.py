@@ -95,7 +95,7 @@ def running_worker(folder, model):
     traffic = threading.Thread(target=serve)
     traffic.start()
     try:
-        while '"armed"' not in run("status", folder, "--json").stdout:
+        while not re.search(r'(?s)"armed".*"overflow"', run("status", folder, "--json").stdout):
             time.sleep(0.05)
         for command in ("status", "capture", "pause", "resume"):
             yield from json_keys(command, folder)

@@ -21,9 +21,10 @@ ROOT = Path(__file__).resolve().parents[1]
 _PACKAGES = ("torch", "triton", "numpy", "click", "rich", "safetensors", "pytest", "hypothesis")
 _DESCRIBE = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
 _DOCTOR = """
+from dataclasses import replace
 from nanprobe import cli
-from nanprobe.tracer import checks
-checks._registration = lambda: checks.Check("plugin", "skipped", "a clone need not be installed")
+from nanprobe.engines.vllm import profile
+profile.PROFILE = replace(profile.PROFILE, checks=())  # a clone need not be installed
 cli.main(["doctor"])
 """
 

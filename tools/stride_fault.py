@@ -1,4 +1,4 @@
-"""Meets the top-p stride fault of vLLM 0.18 and 0.20 on the rig. docs/stride-fault.md is its story.
+"""Meets the top-p stride fault of vLLM 0.18 and 0.20 on the rig. See docs/guide/stride-fault.md.
 
 Nothing is planted: the kernel is the release's own, and every weight is finite.
 """

@@ -8,18 +8,13 @@ import click
 
 import nanprobe
 from nanprobe.cli.capture import capture
-from nanprobe.cli.check import check
 from nanprobe.cli.doctor import doctor
-from nanprobe.cli.listing import list_command
-from nanprobe.cli.minimize import minimize
-from nanprobe.cli.pause import pause, resume
-from nanprobe.cli.replay import replay
+from nanprobe.cli.live import pause, resume, status
+from nanprobe.cli.read import check, list_command, show, triage
+from nanprobe.cli.replay import minimize, replay
 from nanprobe.cli.report import report
-from nanprobe.cli.show import show
-from nanprobe.cli.status import status
-from nanprobe.cli.triage import triage
 from nanprobe.errors import NanprobeError
-from nanprobe.reports.text import printable
+from nanprobe.text import printable
 
 _OFFLINE = [list_command, show, check, triage, replay, minimize, report]
 _LIVE = [status, pause, resume, capture, doctor]

@@ -11,9 +11,9 @@ import click
 
 from nanprobe import settings
 from nanprobe.errors import IncidentError, NanprobeError
+from nanprobe.incident.ranks import Event, earliest, merge_ranks
 from nanprobe.incident.store import find_incidents
-from nanprobe.reports.text import printable
-from nanprobe.triage.ranks import Event, earliest, merge_ranks
+from nanprobe.text import counted, printable
 
 path_argument = click.argument("path", required=False, type=click.Path(path_type=Path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -22,7 +22,7 @@ NOTHING_SEEN = "no non-finite value was recorded at the watched sites"
 
 
 def note(text: str) -> None:
-    """On stderr, so that stdout holds the result alone."""
+    """Print a remark on stderr, so that stdout holds only the result."""
     click.echo(printable(text), err=True)
 
 
@@ -31,7 +31,7 @@ def print_json(value: object) -> None:
 
 
 def refuse_overwrite(output: Path, force: bool) -> None:
-    """Call before the work, so that none is lost to a wrong path."""
+    """Check that `output` can be written. Call it before the work, so that none is wasted."""
     if os.path.isdir(output):  # noqa: PTH112 - Path's raises without permission
         raise NanprobeError(f"{output} is a folder. Give the path of a file.")
     if os.path.lexists(output) and not force:
@@ -42,7 +42,7 @@ def refuse_overwrite(output: Path, force: bool) -> None:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Reading records makes millions of objects and frees none, so collecting only costs time."""
+    """Pause garbage collection. Reading records makes millions of objects and frees none."""
     gc.disable()
     try:
         yield
@@ -75,13 +75,12 @@ def load_earliest(path: Path | None) -> Event:
     if event.origin.path == path and path.is_dir():
         return _with_other_ranks(event)
     if path.is_dir() or len(events) > 1:
-        count = f"{len(events)} incident{'s' * (len(events) > 1)}"
-        note(f"Taking the earliest origin of {count} in {path}.")
+        note(f"Taking the earliest origin of {counted(len(events), 'incident')} in {path}.")
     return event
 
 
 def _with_other_ranks(event: Event) -> Event:
-    """Each rank logs its own folder, and the one that was picked may be a victim's."""
+    """Add the other ranks' folders beside this one, since this rank may be only a victim."""
     own = event.origin
     siblings = []
     for folder in own.path.absolute().parent.glob(f"*-step{own.record.step}-rank*"):

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import click
 
 from nanprobe.cli import common
-from nanprobe.reports.text import printable
+from nanprobe.text import printable
 
 _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "failed": "red"}
 
@@ -17,7 +17,7 @@ def doctor(as_json: bool) -> None:
 
     Run it with the server's environment. Exits with 1 if a check fails.
     """
-    from nanprobe.tracer.checks import run_checks
+    from nanprobe.engines.doctor import run_checks
 
     checks = []
     for check in run_checks():

@@ -1,17 +1,103 @@
-"""What the commands for running workers share."""
+"""The commands for running workers: `status`, `pause` and `resume`."""
 
 import os
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
+
+import click
 
 from nanprobe import settings
 from nanprobe.cli import common
 from nanprobe.errors import IncidentError
-from nanprobe.incident.workers import Worker, read_workers
+from nanprobe.incident.orders import read_orders, set_paused
+from nanprobe.incident.workers import Worker, WorkerState, read_workers
+from nanprobe.reports import terminal
+from nanprobe.reports.terminal.status import print_status
 
+_INTERNAL = ("exposure", "answers", "is_writing")
 ANSWER_SECONDS = 5.0  # a worker looks for orders four times a second
 WHERE = "The server's log line 'nanprobe: tracing is on' names its folder."
+
+
+@click.command()
+@common.path_argument
+@click.option("--all", "show_all", is_flag=True, help="Also list the workers of earlier runs.")
+@common.json_option
+@click.option("--prometheus", is_flag=True, help="Print the metrics, in Prometheus's text format.")
+def status(path: Path | None, show_all: bool, as_json: bool, prometheus: bool) -> None:
+    """Show the workers that write to an incident folder."""
+    if prometheus and (show_all or as_json):
+        other = "--all" if show_all else "--json"
+        raise click.UsageError(f"--prometheus does not go with {other}. Leave one of them out.")
+    directory, now = incident_folder(path), time.time()
+    workers = workers_in(directory, tell_skipped=True)
+    if prometheus:
+        from nanprobe.incident.metrics import as_text  # its client would slow every command
+
+        click.echo(as_text(workers, now), nl=False)
+        return
+    workers = [each for each in workers if show_all or each.is_listed(now)]
+    try:
+        is_paused = read_orders(directory).is_paused
+    except OSError:
+        is_paused = any(each.state_at(now) == WorkerState.PAUSED for each in workers)
+    if as_json:
+        objects = [_worker_object(each, now) for each in workers]
+        common.print_json({"path": str(directory), "paused": is_paused, "workers": objects})
+    else:
+        print_status(directory, workers, is_paused, now)
+
+
+def _worker_object(worker: Worker, now: float) -> dict[str, Any]:
+    found = asdict(worker) | {"state": worker.state_at(now)}
+    return {key: value for key, value in found.items() if key not in _INTERNAL}
+
+
+@click.command()
+@common.path_argument
+@common.json_option
+def pause(path: Path | None, as_json: bool) -> None:
+    """Stop tracing in every worker that uses an incident folder.
+
+    It holds until `nanprobe resume`, across restarts too.
+    """
+    _order(path, as_json, is_paused=True)
+
+
+@click.command()
+@common.path_argument
+@common.json_option
+def resume(path: Path | None, as_json: bool) -> None:
+    """Start tracing again after `nanprobe pause`."""
+    _order(path, as_json, is_paused=False)
+
+
+def _order(path: Path | None, as_json: bool, *, is_paused: bool) -> None:
+    directory, now = incident_folder(path), time.time()
+    if not directory.is_dir():
+        raise IncidentError(f"{directory} does not exist, so no worker uses it. {WHERE}")
+    set_paused(directory, is_paused)
+    asked = [
+        each
+        for each in workers_in(directory)
+        if each.state_at(now) in (WorkerState.ARMED, WorkerState.PAUSED, WorkerState.STARTING)
+    ]
+    wanted = WorkerState.PAUSED if is_paused else WorkerState.ARMED
+    workers = watch(
+        directory, asked, ANSWER_SECONDS, lambda found: all(w.state == wanted for w in found)
+    )
+    confirmed = sum(each.state == wanted for each in workers)
+    if as_json:
+        common.print_json({"paused": is_paused, "workers": len(workers), "confirmed": confirmed})
+    elif not workers:
+        terminal.line(f"No worker is running in {directory}. One that starts will be {wanted}.")
+    else:
+        terminal.line(f"{confirmed} of {len(workers)} workers confirmed that they are {wanted}.")
+        if confirmed < len(workers):
+            terminal.line("The others have not answered yet. See nanprobe status.")
 
 
 def incident_folder(path: Path | None) -> Path:
@@ -30,7 +116,7 @@ def workers_in(directory: Path, *, tell_skipped: bool = False) -> list[Worker]:
 def watch(
     directory: Path, asked: list[Worker], seconds: float, is_over: Callable[[list[Worker]], bool]
 ) -> list[Worker]:
-    """Read these workers' heartbeats until `is_over`, or the time is. Returns the latest."""
+    """Poll these workers' heartbeats until `is_over` or the deadline, and return the latest."""
     deadline, latest = time.monotonic() + seconds, {each.id: each for each in asked}
     while True:
         latest |= {each.id: each for each in workers_in(directory) if each.id in latest}

@@ -8,7 +8,8 @@ import click
 from nanprobe.cli import common
 from nanprobe.errors import NanprobeError
 from nanprobe.incident.files import replacing
-from nanprobe.reports import console
+from nanprobe.operations import operation_of
+from nanprobe.reports import terminal
 
 if TYPE_CHECKING:
     from nanprobe.reports.report import Report
@@ -41,8 +42,8 @@ def report(
     common.refuse_overwrite(output, force)
     event = common.load_earliest(path)
 
-    from nanprobe.reports.replay import progress_bar
     from nanprobe.reports.report import gather
+    from nanprobe.reports.terminal.replay import progress_bar
 
     with progress_bar("Replaying") as progress:
         replaying = None if no_replay else progress
@@ -55,8 +56,8 @@ def report(
         written = {"id": event.origin.record.id, "output": str(output), "format": kind}
         common.print_json(written | {"bytes": size, "tensors": has_tensors})
     else:
-        holds = f", {'with' if has_tensors else 'without'} tensors" * (kind == "bundle")
-        console.line(f"Wrote {output} ({size:,} bytes{holds}).")
+        holds = f", {'with' if has_tensors else 'without'} tensors" if kind == "bundle" else ""
+        terminal.line(f"Wrote {output} ({size:,} bytes{holds}).")
 
 
 def _write(kind: str, output: Path, gathered: "Report") -> int:
@@ -79,8 +80,6 @@ def _write(kind: str, output: Path, gathered: "Report") -> int:
 
 
 def _warn(gathered: "Report", size: int) -> None:
-    from nanprobe.reports.vocabulary import SHUFFLED
-
     if gathered.snapshot is None:
         common.note("This copy of the incident has no snapshot, so the bundle has no tensors.")
         return
@@ -88,8 +87,8 @@ def _warn(gathered: "Report", size: int) -> None:
         "Warning: the bundle holds activations, which can reveal prompts. "
         "Share it only with those who may read the prompts."
     )
-    if SHUFFLED in gathered.record.snapshot.notes:
-        common.note(SHUFFLED)
+    if note := operation_of(gathered.snapshot).replay.redaction_note:
+        common.note(note)
     if size > _GITHUB_BYTES:
         common.note(
             f"At {size / 1e6:,.0f} MB it is over GitHub's 25 MB. Run `nanprobe minimize PATH -o "

@@ -7,17 +7,19 @@ import torch
 
 from nanprobe.device import layout
 from nanprobe.device.ledger import Buffers
-from nanprobe.device.link import Link
+from nanprobe.device.link import HostLink
 from nanprobe.device.operands import OperandTable, field
+from nanprobe.incident import Role
 from nanprobe.incident.snapshot import Saved, Source
 from nanprobe.numerics.formats import DTYPES
 from nanprobe.numerics.strides import overlapping, span, span_bytes, strided_view
+from nanprobe.operations.spec import Keep, Scan
 
-_AXES = {layout.ROWS: "rows", layout.HEADS: "rows", layout.KEYS: "keys", layout.PAGES: "blocks"}
+_AXES = {Keep.ROWS: "rows", Keep.HEADS: "rows", Keep.KEYS: "keys", Keep.PAGES: "blocks"}
 
 
 @dataclass(frozen=True)
-class Capture:
+class ArenaCopy:
     """What one launch copied."""
 
     site: int
@@ -32,15 +34,15 @@ class Capture:
     bad_block_ids: int
 
 
-def drain(arena: torch.Tensor, link: Link, table: OperandTable) -> Capture:
+def drain(arena: torch.Tensor, link: HostLink, table: OperandTable) -> ArenaCopy:
     """Copy the used part of the arena to the host. The arena must be taken, and so at rest."""
     return _parse(*_read(arena, link), table)
 
 
-def drain_borrowed(
-    buffers: Buffers, link: Link, table: OperandTable, generation: int
-) -> Capture | None:
-    """Copy what a ticket left. None if a hit has taken the arena since, as it may at any time.
+def drain_healthy(
+    buffers: Buffers, link: HostLink, table: OperandTable, generation: int
+) -> ArenaCopy | None:
+    """Read a healthy call from the arena. Return None if a hit has overwritten it.
 
     A hit raises TAKEN before it writes a byte, so that word is read last.
     """
@@ -49,13 +51,13 @@ def drain_borrowed(
     return _parse(header, data, table) if taken[0] < generation else None
 
 
-def _read(arena: torch.Tensor, link: Link) -> tuple[list[int], torch.Tensor]:
+def _read(arena: torch.Tensor, link: HostLink) -> tuple[list[int], torch.Tensor]:
     space = arena.view(torch.uint8)
     header = link.read(space[: layout.HEADER_BYTES]).view(torch.int64).tolist()
     return header, link.read(space[: header[layout.OUT_USED]])
 
 
-def _parse(header: list[int], data: torch.Tensor, table: OperandTable) -> Capture:
+def _parse(header: list[int], data: torch.Tensor, table: OperandTable) -> ArenaCopy:
     tensors: dict[str, Saved] = {}
     addresses: dict[str, int] = {}
     omissions = _narrowing(header)
@@ -67,16 +69,16 @@ def _parse(header: list[int], data: torch.Tensor, table: OperandTable) -> Captur
         operand, source = table.decode(words[layout.META]), _source(words)
         dtype = DTYPES[field(words[layout.META], layout.DTYPE_SHIFT)]
         saved: dict[str, Any] = {"role": operand.role, "axis": _AXES.get(operand.keep)}
-        saved["masked"] = operand.rule in (layout.MASKED, layout.CANDIDATES)
-        if operand.rule == layout.HAZARD:  # a part of another operand
+        saved["masked"] = operand.scan in (Scan.MASKED, Scan.CANDIDATES)
+        if operand.scan is Scan.HAZARD:  # a part of another operand
             continue
         if not at:
             omitted.append(operand.name)
             omissions.append(f"{operand.name} did not fit in the arena.")
             continue
-        if operand.keep == layout.PAGES:
+        if operand.keep is Keep.PAGES:
             tensor, ids = _pages(data, at, header, dtype, source)
-            tensors["block_ids"] = Saved(ids, "index")
+            tensors["block_ids"] = Saved(ids, Role.INDEX)
             bad_block_ids = header[layout.OUT_BAD_IDS]
             if header[layout.OUT_PAGES] + bad_block_ids < header[layout.OUT_PAGES_WANTED]:
                 omissions.append(
@@ -95,7 +97,7 @@ def _parse(header: list[int], data: torch.Tensor, table: OperandTable) -> Captur
                 addresses[operand.name] = words[layout.ADDRESS] + skipped
         tensors[operand.name] = Saved(tensor, source=source, **saved)
     _restore_aliasing(tensors, addresses)
-    return Capture(
+    return ArenaCopy(
         site=header[layout.SITE],
         step=header[layout.OUT_STEP],
         generation=header[layout.OUT_GENERATION],
@@ -127,7 +129,8 @@ def _source(words: list[int]) -> Source:
 def _cells(
     data: torch.Tensor, at: int, dtype: torch.dtype, source: Source, outer: int, inner: int
 ) -> torch.Tensor:
-    """A tensor whose first two axes were packed, and whose others kept their strides."""
+    """View saved bytes as a tensor. Its first two axes are packed, and the rest keep their
+    strides."""
     cell = span(source.shape[2:], source.strides[2:])
     shape, strides = [outer, inner, *source.shape[2:]], [inner * cell, cell, *source.strides[2:]]
     return strided_view(data, dtype, shape, strides, at)
@@ -149,7 +152,7 @@ def _pages(
 
 
 def _restore_aliasing(tensors: dict[str, Saved], addresses: dict[str, int]) -> None:
-    """Operands that overlapped on the device overlap again."""
+    """Make operands that shared memory on the device share it again."""
     spans = {name: span_bytes(tensors[name].tensor) for name in addresses}
     ranges = {name: (at, at + len(spans[name])) for name, at in addresses.items()}
     for start, stop, names in overlapping(ranges):

@@ -23,7 +23,7 @@ _KEPT_DTYPES = frozenset(DTYPES)
 
 
 class Launch(NamedTuple):
-    """Operands in launch order: the scanned ones first."""
+    """The arguments of one probe launch. The operands that are scanned come first."""
 
     tensors: list[torch.Tensor]
     codes: list[int]
@@ -42,7 +42,7 @@ class Launch(NamedTuple):
 
 
 def choose_scans(tensors: Sequence[torch.Tensor], codes: Sequence[int]) -> list[int]:
-    """The positions of the tensors to scan. Outputs must be listed before inputs."""
+    """Choose which tensors to scan, by position. Outputs must be listed before inputs."""
     if len(tensors) > layout.MAX_OPERANDS:
         raise ValueError(f"a probe takes at most {layout.MAX_OPERANDS} tensors")
     positions, addresses = [], []
@@ -72,7 +72,7 @@ def arrange(tensors: Sequence[torch.Tensor], codes: Sequence[int]) -> Launch:
 
 
 def with_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """With as many axes as a launch can describe."""
+    """Reshape a tensor to a number of axes that a launch can describe."""
     if 0 < (dims := tensor.dim()) <= layout.MAX_DIMS:
         return tensor
     return tensor.flatten(layout.MAX_DIMS - 1) if dims else tensor.view(1)
@@ -88,7 +88,7 @@ def _places(codes: tuple[int, ...]) -> list[int]:
 def describe(
     code: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[int, int, tuple[int, ...]]:
-    """An operand's META and LIMIT, and its SIZES and STRIDES."""
+    """Compute an operand's META, LIMIT, SIZES and STRIDES words."""
     meta = (
         code
         | dtype.itemsize << layout.WIDTH_SHIFT

@@ -20,7 +20,7 @@ class Buffers:
     def __init__(
         self, device: torch.device, kernels: str, sites: int, rows: Sequence[int], arena_bytes: int
     ) -> None:
-        """`rows` is the most rows that a step can have, for each row space."""
+        """Allocate the buffers. `rows` is the most rows in a step, for each row space."""
         self.kernels = ops.choose_kernels(kernels, device)
         words = [0] * (layout.SITES + sites * layout.SITE_WORDS)
         self._marks_at = []
@@ -43,7 +43,7 @@ class Buffers:
         mapped_blocks: int = UNLIMITED,
         ticket: int = 0,
     ) -> None:
-        """The numbers go by value: a reused pinned source would race with the steps in flight."""
+        """Reset the ledger. The numbers go by value, since a reused buffer would race."""
         ops.begin(self.ledger, [step, generation, mapped_blocks, ticket, *live], self.kernels)
 
     def mark(self, space: int, start: int, stop: int, mark: int) -> None:
@@ -66,7 +66,7 @@ class Buffers:
         self.ledger[marks].copy_(page[marks], non_blocking=True)
 
     def set_flags(self, flags: Sequence[int], page: torch.Tensor, words: NDArray[np.int64]) -> None:
-        """Replace every site's flags in one copy, by way of the step's page as well."""
+        """Replace every site's flags in one copy, which also goes through the step's page."""
         words[self._flags_at :] = flags
         self.ledger[self._flags_at :].copy_(page[self._flags_at :], non_blocking=True)
 
@@ -84,12 +84,12 @@ class LedgerHit:
 
 
 def site_words(page: NDArray[np.int64], sites: int) -> NDArray[np.int64]:
-    """A copy of each site's words."""
+    """Copy each site's words out of a host copy of the ledger."""
     return page[layout.SITES : layout.SITES + sites * layout.SITE_WORDS].reshape(sites, -1).copy()
 
 
 def read_hits(page: NDArray[np.int64]) -> list[LedgerHit]:
-    """The hits in a host copy of the ledger, in execution order."""
+    """Read the hits in a host copy of the ledger, in execution order."""
     hits = []
     for number in range(1, int(page[layout.LAST_HIT] >> 32) + 1):
         site, flags, row_count = page[layout.HITS + (number - 1) * layout.HIT_WORDS :][:3].tolist()
@@ -103,12 +103,12 @@ def read_hits(page: NDArray[np.int64]) -> list[LedgerHit]:
 
 
 def peak_limit(word: int) -> float:
-    """The largest finite value of the dtype that a peak word came from."""
+    """Look up the largest finite value of the dtype that a peak word came from."""
     return torch.finfo(DTYPES[word >> 32]).max
 
 
 def decode_peaks(words: NDArray[np.int64]) -> NDArray[np.float32]:
-    """Peak words as magnitudes; -1 where a site saw no live value."""
+    """Turn peak words into magnitudes. A site that saw no live value gets -1."""
     codes, keys = (words >> 32).astype(np.uint8), words.astype(np.uint32)
     bits, is_seen = keys - np.uint32(1), keys > 0
     peaks = np.full(words.shape, -1, np.float32)
@@ -119,7 +119,7 @@ def decode_peaks(words: NDArray[np.int64]) -> NDArray[np.float32]:
 
 
 def _values(bits: NDArray[np.uint32], dtype: torch.dtype) -> NDArray[np.float32]:
-    """Mostly without torch, which would wake its threads for every digest of healthy steps."""
+    """Turn bits into floats, in NumPy where it can, since torch would wake its threads."""
     if dtype == torch.float32:
         return bits.view(np.float32)
     if dtype == torch.bfloat16:

@@ -14,7 +14,7 @@ class WeightsChangedError(Exception):
     """The weights to be read are no longer those that the faulty step used."""
 
 
-class Link:
+class HostLink:
     """Owns the pinned memory and the side streams, all made before serving starts."""
 
     def __init__(self, device: torch.device) -> None:
@@ -64,7 +64,7 @@ class Link:
             self.epoch += 1
 
     def adopt_thread(self) -> None:
-        """Without this, a new thread would open a CUDA context on GPU 0."""
+        """Point a new thread at our device, or it would open a CUDA context on GPU 0."""
         with gate.device_access():
             self._module.set_device(self.device)
 

@@ -54,7 +54,7 @@ def probe_or_raise(
     call: list[int],
     kernels: str,
 ) -> None:
-    """What the op `probe` does, for a caller that wants to know why it fails."""
+    """Run the probe without its guard, for a caller that wants to know why it fails."""
     # Operands reach the kernel as bare addresses, and a foreign one would kill the CUDA context.
     device = ledger.device
     here = [at for at, tensor in enumerate(tensors) if tensor.device == device]

@@ -7,13 +7,15 @@ import torch
 from nanprobe.device import layout, ops
 from nanprobe.device.arena import drain
 from nanprobe.device.ledger import Buffers, read_hits
-from nanprobe.device.link import Link
-from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.device.link import HostLink
+from nanprobe.device.operands import OperandTable
 from nanprobe.errors import NanprobeError
+from nanprobe.incident import Role
 from nanprobe.numerics.formats import as_integers
+from nanprobe.operations.spec import Operand, Scan
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
-_TABLE = OperandTable([Operand("output", "output", rule=layout.FINITE)])
+_TABLE = OperandTable([Operand("output", Role.OUTPUT, scan=Scan.FINITE)])
 _ROWS, _LIVE, _BAD_ROW = 4, 3, 1
 
 
@@ -22,13 +24,14 @@ class SelfTestError(NanprobeError):
 
 
 def self_test(
-    link: Link,
+    link: HostLink,
     kernels: str,
     prepare: Callable[[Forward, torch.Tensor], Callable[[], object]] | None = None,
 ) -> None:
-    """Also compiles the kernels. Waits for the device, so it is for start-up only.
+    """Check that the probe finds a planted NaN. This also compiles the kernels.
 
-    `prepare` may compile or capture the forward, and returns the function that runs it.
+    It waits for the device, so it is for start-up only. `prepare` may compile the forward or
+    capture it in a graph, and returns the function that runs it.
     """
     buffers = Buffers(link.device, kernels, 2, [_ROWS] * layout.SPACES, 1 << 16)
     ledger, arena, chosen = buffers.ledger, buffers.arena, buffers.kernels

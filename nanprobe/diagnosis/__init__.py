@@ -1,72 +1,102 @@
-"""From evidence to a cause."""
+"""Decides an incident's cause, from what the ledger saw and from the snapshot."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from nanprobe.diagnosis import (
-    attention,
-    cache,
-    damage,
-    experts,
-    growth,
-    operands,
-    overflow,
-    padding,
-    sampler,
-    weights,
-)
-from nanprobe.diagnosis.finding import Finding, Sighting
+from nanprobe.diagnosis import overflow, padding
+from nanprobe.diagnosis.overflow import Peak
+from nanprobe.incident import Cause, Role
 from nanprobe.incident.snapshot import Snapshot
+from nanprobe.operations import operation_of
+from nanprobe.operations.common.diagnosis import Diagnosis, Finding, describe, describe_all
+from nanprobe.text import listed
 
-__all__ = ["Finding", "Sighting", "diagnose"]
+
+@dataclass(frozen=True)
+class Sighting:
+    """What the ledger saw, which is known even without a snapshot."""
+
+    bad_input: bool
+    last_clean_site: str | None
+    peaks: list[Peak] = field(default_factory=list)  # of the step's earlier sites, in order
+    empty_row: bool = False
+    unscanned: list[str] = field(default_factory=list)  # sites since the last clean one
+    cache_advice: str = ""  # how this engine's KV cache is cleared
 
 
 def diagnose(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
+    """Decide the cause, and gather the sentences that support it."""
     finding = _decide(sighting, snapshot)
-    if finding.cause == "bad_input" and (reason := growth.passed_limit(sighting)):
-        finding = Finding("overflow", [*finding.evidence, reason])
-    notes = attention.notes(snapshot) if snapshot else []
-    if snapshot and finding.cause != "padding_leak":
-        notes += padding.count(snapshot)
-    return replace(finding, evidence=[*finding.evidence, *notes, *growth.lead_up(sighting)])
+    evidence = list(finding.evidence)
+    if finding.cause is Cause.BAD_INPUT and (reason := overflow.passed_limit(sighting.peaks)):
+        finding = Finding(Cause.OVERFLOW, [])
+        evidence.append(reason)
+    if finding.cause is Cause.CACHE and sighting.cache_advice:
+        evidence.append(sighting.cache_advice)
+    if snapshot:
+        evidence += operation_of(snapshot).diagnosis.notes(snapshot)
+    if snapshot and finding.cause is not Cause.PADDING_LEAK:
+        evidence += padding.count(snapshot)
+    return replace(finding, evidence=evidence + overflow.lead_up(sighting.peaks))
 
 
 def _decide(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
-    """Where several causes fit, the first one tried here wins."""
-    if snapshot is not None and snapshot.operation == "sampler":
-        verdict = sampler.examine(snapshot)
-        return Finding("empty_row" if sighting.empty_row else verdict.cause, verdict.evidence)
+    """Try each cause in turn. Where several fit, the first one wins."""
+    hooks = operation_of(snapshot).diagnosis if snapshot else Diagnosis()
+    if snapshot and hooks.decide:
+        finding = hooks.decide(snapshot)
+        return Finding(Cause.EMPTY_ROW if sighting.empty_row else finding.cause, finding.evidence)
     if sighting.empty_row:
-        return Finding("empty_row", ["Every logit of a row is -Inf, so it has no candidate."])
+        return Finding(Cause.EMPTY_ROW, ["Every logit of a row is -Inf, so it has no candidate."])
+    if snapshot is None and sighting.bad_input:
+        return Finding(Cause.BAD_INPUT, ["An input was already non-finite.", _bracket(sighting)])
     if snapshot is None:
-        if sighting.bad_input:
-            return Finding("bad_input", ["An input was already non-finite.", _bracket(sighting)])
-        return Finding("unknown", ["The operands were not kept, so they cannot be examined."])
+        return Finding(Cause.UNKNOWN, ["The operands were not kept, so they cannot be examined."])
 
-    seen = damage.in_outputs(snapshot) + experts.involved(snapshot)
-    if found := weights.bad_weights(snapshot):
-        return Finding("bad_weight", seen + found)
-    found = operands.bad_inputs(snapshot) or padding.bad_batch_mates(snapshot)
+    seen = describe_all(snapshot, snapshot.outputs, snapshot.bad_row_numbers)
+    seen += hooks.context(snapshot)
+    if found := hooks.bad_weights(snapshot):
+        return Finding(Cause.BAD_WEIGHT, seen + found)
+    found = _bad_inputs(snapshot, hooks) or padding.bad_batch_mates(snapshot)
     if found or sighting.bad_input:
         found = found or ["An input was already non-finite, in a part that was not kept."]
-        return Finding("bad_input", [*seen, *found, _bracket(sighting)])
-    if in_cache := cache.examine(snapshot):
-        return replace(in_cache, evidence=seen + in_cache.evidence)
-    if found := padding.leak(snapshot):
-        return Finding("padding_leak", seen + found)
-    if missing := operands.missing(snapshot):
-        return Finding("unknown", seen + missing)
+        return Finding(Cause.BAD_INPUT, [*seen, *found, _bracket(sighting)])
+    if stored := hooks.stored_state(snapshot):
+        return replace(stored, evidence=seen + stored.evidence)
+    if found := padding.leak(snapshot, hooks):
+        return Finding(Cause.PADDING_LEAK, seen + found)
+    if doubt := _unread_operands(snapshot):
+        return Finding(Cause.UNKNOWN, [*seen, doubt])
     overflowed, reasons = overflow.examine(snapshot)
-    reasons += experts.broken_routing(snapshot)
-    finite = "The saved operands of the bad rows are finite."
-    return Finding("overflow" if overflowed else "computed", [*seen, finite, *reasons])
+    seen += ["The saved operands of the bad rows are finite.", *reasons]
+    cause = Cause.OVERFLOW if overflowed else Cause.COMPUTED
+    return Finding(cause, seen + hooks.inner_faults(snapshot))
+
+
+def _bad_inputs(snapshot: Snapshot, hooks: Diagnosis) -> list[str]:
+    names = [name for name in snapshot.with_role(Role.INPUT) if not snapshot.is_overwritten(name)]
+    found = (describe(snapshot, name, hooks.rows_read(snapshot, name)) for name in names)
+    return [f"The operand {sentence}" for sentence in found if sentence]
+
+
+def _unread_operands(snapshot: Snapshot) -> str | None:
+    """Say why the operands cannot be called finite, if some of them were not seen."""
+    inputs = snapshot.with_role(Role.INPUT)
+    if not inputs:
+        return "No input of this site was kept, so the fault may have arisen before it."
+    if lost := [name for name in inputs if snapshot.is_overwritten(name)]:
+        return f"The op ran in place and overwrote {lost[0]}, which may have been bad already."
+    if absent := ", ".join(snapshot.omitted):
+        return f"The saved operands are finite, but these could not be examined: {absent}."
+    return None
 
 
 def _bracket(sighting: Sighting) -> str:
+    """Say between which sites a bad input must have arisen."""
     clean, unscanned = sighting.last_clean_site, sighting.unscanned
     if clean is None and not unscanned:
         return "No site ran before this one on this rank, so it arose before the first probe."
     lines = [f"It arose between {clean}, the last clean site, and this one."] if clean else []
     if unscanned:
-        sites = unscanned[-1] + (f" and {len(unscanned) - 1} more" if unscanned[1:] else "")
+        sites = listed(unscanned[::-1], 1)
         lines.append(f"The output of {sites} was not scanned, so it may have arisen there.")
     return " ".join(lines)

@@ -1,24 +1,40 @@
-"""Tells a true value beyond the dtype's range from a kernel's mistake."""
+"""Tells a value that outgrew its dtype from a kernel's mistake."""
+
+from dataclasses import dataclass
 
 import torch
 
 from nanprobe import reference
-from nanprobe.diagnosis.damage import pieces
+from nanprobe.errors import UnavailableError
+from nanprobe.incident import Role
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.numerics.formats import FLOATS, dtype_name
-from nanprobe.reference import results
+from nanprobe.operations import kind_named
+from nanprobe.operations.common.diagnosis import pieces
 
 _ROWS = 8  # the reference runs inside the worker, so it gets only a few
 _OFFERED = 64  # of which those few are the first that it can compute
 _NEAR = 8  # a peak within this factor of the limit is pressing against it
+_SHOWN = 6
+_FAST = 2  # a factor for each layer
+_FP16_MAX = 65504
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The largest magnitude in one site's output."""
+
+    site: str
+    kind: str
+    layer: int | None
+    value: float
+    limit: float  # of its dtype
 
 
 def examine(snapshot: Snapshot) -> tuple[bool, list[str]]:
-    """Whether the fault is an overflow, and why. The operands are known to be finite."""
+    """Decide whether a fault with finite operands is an overflow, and give the evidence."""
     rows = snapshot.held_bad_rows()
-    outputs = [
-        each for each in snapshot.with_role("output").values() if each.tensor.dtype in FLOATS
-    ]
+    outputs = [each for each in snapshot.outputs.values() if each.tensor.dtype in FLOATS]
     if not outputs or not len(rows):
         return False, []
     dtype = outputs[0].tensor.dtype
@@ -27,15 +43,15 @@ def examine(snapshot: Snapshot) -> tuple[bool, list[str]]:
     try:
         some = reference.reach(snapshot, rows[:_OFFERED]).rows[:_ROWS]
         stages = reference.evaluate(snapshot, some)
-        if not results.are_finite(stages):  # bfloat16 shares float32's range
+        if not reference.are_finite(snapshot, stages):  # bfloat16 shares float32's range
             stages = reference.evaluate(snapshot, some, torch.float64)
-    except reference.UnavailableError:
+    except UnavailableError:
         return _from_magnitudes(snapshot, outputs, rows, limit, ceiling)
-    if found := results.first_beyond_range(snapshot, stages):
+    if found := reference.first_beyond_range(snapshot, stages):
         return True, [f"In the reference, {found[0]} reaches {found[1]:.5g}, beyond {ceiling}."]
-    if results.are_finite(stages):
+    if reference.are_finite(snapshot, stages):
         return False, ["The reference gives finite values, within range, for the first bad rows."]
-    stage = results.first_bad(stages)
+    stage = reference.first_bad(stages)
     return False, [
         f"The reference is non-finite too, from {stage} on: the formula has no value for these "
         "operands."
@@ -45,14 +61,15 @@ def examine(snapshot: Snapshot) -> tuple[bool, list[str]]:
 def _from_magnitudes(
     snapshot: Snapshot, outputs: list[Saved], rows: torch.Tensor, limit: float, ceiling: str
 ) -> tuple[bool, list[str]]:
-    """Without a reference: an overflow has neighbours near the limit, and a stray Inf has none."""
+    """Decide without a reference. An overflow has neighbours near the limit; a stray Inf has
+    none."""
     guess = "This rests on magnitudes, since no reference could run."
     # The first value to go bad shows it best. After it, Inf turns to NaN and spreads.
-    inner = snapshot.with_role("inner").values()
+    inner = snapshot.with_role(Role.INNER).values()
     alike = ([each] for each in inner if each.tensor.dtype == outputs[0].tensor.dtype)
     surveys = (_survey(tensors, rows) for tensors in (*alike, outputs))
     peak, has_inf, has_nan = next((each for each in surveys if any(each[1:])), (0.0, False, False))
-    input_peak = _survey(list(snapshot.with_role("input").values()), rows)[0]
+    input_peak = _survey(list(snapshot.with_role(Role.INPUT).values()), rows)[0]
     if max(peak, input_peak) * _NEAR >= limit and (has_inf or input_peak * _NEAR >= limit):
         reach = max(peak, input_peak)
         return True, [f"Finite values in those rows reach {reach:.5g}, near {ceiling}. {guess}"]
@@ -64,7 +81,7 @@ def _from_magnitudes(
 
 
 def _survey(tensors: list[Saved], rows: torch.Tensor) -> tuple[float, bool, bool]:
-    """The largest finite magnitude, and whether there is any Inf and any NaN."""
+    """Find the largest finite magnitude, and whether there is any Inf and any NaN."""
     peak, has_inf, has_nan = 0.0, False, False
     for saved in tensors:
         for _, raw in pieces(saved, rows):
@@ -73,3 +90,35 @@ def _survey(tensors: list[Saved], rows: torch.Tensor) -> tuple[float, bool, bool
             has_nan |= bool(values.isnan().any())
             peak = max(peak, float(values.nan_to_num(0, 0, 0).abs().max()))
     return peak, has_inf, has_nan
+
+
+def lead_up(peaks: list[Peak]) -> list[str]:
+    """Give a sentence on the peak magnitudes of the sites that ran just before the fault."""
+    shown = ", ".join(map(_labelled, peaks[-_SHOWN:]))
+    return [f"Peak magnitudes before it: {shown}."] if shown else []
+
+
+def passed_limit(peaks: list[Peak]) -> str | None:
+    """Infer an overflow of the residual stream, between two sites, from the peaks before it."""
+    # FP8 outputs are left out, because they are scaled to fill their range.
+    added = [
+        each
+        for each in peaks
+        if kind_named(each.kind).feeds_residual and each.value > 0 and each.limit >= _FP16_MAX
+    ]
+    if not added:
+        return None
+    last, top = added[-1], max(each.value for each in added)
+    factor = last.value / added[-2].value if len(added) > 1 else 1
+    if factor >= _FAST and last.value * factor > last.limit:
+        seen = f"Outputs grew {factor:.2g}-fold to {last.value:.5g}, and once more would pass"
+    elif top * 2 > last.limit:
+        seen = f"Outputs reached {top:.5g}, over half of"
+    else:
+        return None
+    return f"{seen} the dtype's limit of {last.limit:.5g}. The overflow is inferred from that."
+
+
+def _labelled(peak: Peak) -> str:
+    name = peak.site if peak.layer is None else f"layer {peak.layer} {peak.site.rpartition('.')[2]}"
+    return f"{peak.value:.3g} at {name}"

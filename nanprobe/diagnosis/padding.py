@@ -1,39 +1,37 @@
-"""Tells whether rows that the bad ones should never have met were mixed into them.
+"""Tells whether padding rows, or another request's rows, were mixed into the bad ones.
 
 Padding is nearly always dirty, so its state alone proves nothing. The one way in which an MoE or
 a GEMM mixes rows is an activation scale taken over the whole batch, and that spoils every row.
 """
 
-import torch
-
-from nanprobe.diagnosis import experts
-from nanprobe.diagnosis.damage import describe, numbered, pieces
+from nanprobe.incident import Role
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics.formats import non_finite
-from nanprobe.reference import routing
-from nanprobe.reference.base import UnavailableError
+from nanprobe.operations.common.diagnosis import Diagnosis, describe, pieces
+from nanprobe.text import numbered
 
 _SHARED = "This op takes one activation scale over the whole batch"
 
 
 def bad_batch_mates(snapshot: Snapshot) -> list[str]:
-    """Bad input in other live rows, at an op that is known to share a scale with them."""
+    """Report bad input in other live rows, if the op shares one scale between all rows."""
     if snapshot.scalars.get("activation_scale") != "batch":
         return []
     return [f"{_SHARED}, and {found}" for found in _bad_inputs(snapshot, padding=False)]
 
 
-def leak(snapshot: Snapshot) -> list[str]:
-    """Why padding is suspected, if it is."""
+def leak(snapshot: Snapshot, hooks: Diagnosis) -> list[str]:
+    """Give the evidence that padding leaked into live rows, if there is any."""
     scale = snapshot.scalars.get("activation_scale")
     # A scale from the checkpoint should mix nothing, so there it takes two rows to show it.
     fewest_rows = {"batch": 1, "static": 2}.get(str(scale))
     if fewest_rows is None or len(snapshot.bad_rows) < fewest_rows:
         return []
     dirty = _bad_inputs(snapshot, padding=True)
-    if not dirty or _bad_inputs(snapshot, padding=False) or experts.broken_routing(snapshot):
+    if not dirty or _bad_inputs(snapshot, padding=False) or hooks.inner_faults(snapshot):
         return []
-    if not (_spares_no_row(snapshot) and _spares_no_value(snapshot)):
+    is_all = len(set(snapshot.bad_rows)) >= snapshot.live_rows or hooks.skipped_good_rows(snapshot)
+    if not (is_all and _spares_no_value(snapshot)):
         return []
     how = _SHARED if scale == "batch" else "This op quantises its input and may share a scale"
     return [
@@ -44,10 +42,10 @@ def leak(snapshot: Snapshot) -> list[str]:
 
 
 def count(snapshot: Snapshot) -> list[str]:
-    """So that whoever opens the snapshot does not take dirty padding for the fault."""
+    """Report non-finite padding, so that a reader does not take it for the fault."""
     dirty: set[int] = set()
     for saved in snapshot.tensors.values():
-        if saved.axis == "rows" and saved.role in ("input", "output"):
+        if saved.axis == "rows" and saved.role in (Role.INPUT, Role.OUTPUT):
             rows = saved.row_numbers()
             for numbers, values in pieces(saved, rows[rows >= snapshot.live_rows]):
                 bad = non_finite(values, allow_mask=saved.masked).reshape(len(values), -1)
@@ -59,7 +57,7 @@ def count(snapshot: Snapshot) -> list[str]:
 
 def _bad_inputs(snapshot: Snapshot, *, padding: bool) -> list[str]:
     found = []
-    for name, saved in snapshot.with_role("input").items():
+    for name, saved in snapshot.with_role(Role.INPUT).items():
         if snapshot.is_overwritten(name):
             continue
         rows = saved.row_numbers()
@@ -68,26 +66,10 @@ def _bad_inputs(snapshot: Snapshot, *, padding: bool) -> list[str]:
 
 
 def _spares_no_value(snapshot: Snapshot) -> bool:
-    """A bad scale turns a whole row to NaN. An overflow leaves Inf, and finite values beside it."""
-    rows = torch.tensor(snapshot.bad_rows, dtype=torch.int64)
-    for saved in snapshot.with_role("output").values():
+    """Whether the bad rows are all NaN, as after a bad scale. An overflow spares some values."""
+    rows = snapshot.bad_row_numbers
+    for saved in snapshot.outputs.values():
         parts = [(part.isnan().any(), part.nan_to_num(0).any()) for _, part in pieces(saved, rows)]
         if parts and all(has_nan and not has_more for has_nan, has_more in parts):
             return True
     return False
-
-
-def _spares_no_row(snapshot: Snapshot) -> bool:
-    """Under expert parallelism, a row with no expert on this rank is not computed here."""
-    bad = set(snapshot.bad_rows)
-    if len(bad) >= snapshot.live_rows:
-        return True
-    if not snapshot.scalars.get("expert_parallel") or snapshot.scalars.get("combines_ranks"):
-        return False
-    candidates = range(min(snapshot.live_rows, len(bad) + routing.EXAMINED_ROWS))
-    try:
-        here = routing.local_places(snapshot).keys()
-        spared = routing.experts_of(snapshot, [row for row in candidates if row not in bad])
-    except UnavailableError:
-        return False
-    return bool(spared) and all(here.isdisjoint(chosen) for chosen in spared.values())

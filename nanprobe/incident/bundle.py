@@ -1,4 +1,4 @@
-"""A bundle's manifest. docs/reports.md specifies the format, and `reports` writes it."""
+"""A bundle's manifest. docs/reference/format.md specifies the format, and `reports` writes it."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from nanprobe.errors import IncidentError
 from nanprobe.incident.decoding import damaged, decode, parse_json, too_new
-from nanprobe.incident.stream import Stream
+from nanprobe.incident.streams import Stream
 
 T = TypeVar("T")
 BUNDLE_VERSION = 1
@@ -23,7 +23,7 @@ class _Versioned:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Keys may be added; none may be removed or change its meaning."""
+    """The list of a bundle's files. Keys may be added, but never removed or redefined."""
 
     format_version: int
     origin: str  # the id of the incident that the reports are about
@@ -31,7 +31,7 @@ class Manifest:
 
 
 def read_versioned(kind: type[T], stream: Stream) -> T:
-    """One of the JSON files that only a bundle has."""
+    """Read a bundle's manifest or analysis, and refuse one of a newer format."""
     where = str(stream.path)
     data = parse_json(stream.read_all(MAX_JSON_BYTES), where)
     version = decode(_Versioned, data, where).format_version

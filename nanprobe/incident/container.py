@@ -5,13 +5,11 @@ The safetensors library reads only files on disk, and a snapshot may lie in a bu
 
 import json
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from nanprobe.errors import IncidentError
-from nanprobe.incident.archive import open_anywhere
 from nanprobe.incident.decoding import damaged, decode, parse_json
 from nanprobe.incident.record import Record, parse_record
-from nanprobe.incident.stream import Stream
+from nanprobe.incident.streams import Stream
 
 RECORD_KEY = "nanprobe.record"
 SNAPSHOT_KEY = "nanprobe.snapshot"
@@ -46,7 +44,7 @@ def header_bytes(header: Header) -> bytes:
 
 
 def read_header(stream: Stream) -> Header:
-    """Leaves the stream at the first storage. Their sizes add up to the rest of the file."""
+    """Read and check the header, and leave the stream at the first tensor's bytes."""
     where = str(stream.path)
     length = _header_length(stream)
     entries = parse_json(stream.read(length), where)
@@ -66,11 +64,6 @@ def read_header(stream: Stream) -> Header:
     if (expected := _LENGTH_BYTES + length + end) != stream.size:
         raise _no_snapshot(stream, f"it has {stream.size:,} bytes, and should have {expected:,}")
     return Header(record, texts[SNAPSHOT_KEY], storages)
-
-
-def embedded_record(path: Path) -> Record:
-    with open_anywhere(path) as stream:
-        return read_header(stream).record
 
 
 def _header_length(stream: Stream) -> int:

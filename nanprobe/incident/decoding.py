@@ -1,34 +1,21 @@
-"""Builds dataclasses from JSON that a stranger may have written.
+"""Builds dataclasses from JSON that a stranger may have written."""
 
-pydantic would do this, but serving images pin it, and importing it would slow the CLI.
-"""
-
-import dataclasses
-import functools
 import json
 import math
-import types
-import typing
-from collections.abc import Callable, Iterable
+import re
 from typing import Any, TypeVar
 
 from nanprobe.errors import IncidentError
 
 T = TypeVar("T")
-_Decoder = Callable[[Any], Any]
 _FIX = "Copy it again from where it was made."
 _MAX_CONTAINERS = 500_000  # each takes 3 bytes in a file, and 60 or more in memory
 _MAX_DEPTH = 32  # of a value that has no declared type
-
-
-class _MisfitError(Exception):
-    """The path grows as this passes outwards, so that sound data pays nothing for it."""
-
-    path = ""
+_TYPED_DEPTH = 4  # the most levels that lie above such a value
 
 
 def parse_json(text: str | bytes, where: str) -> Any:
-    """Bytes may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Parse JSON within limits. Bytes may be UTF-8, UTF-16 or UTF-32, with or without a BOM."""
     if len(text) > _MAX_CONTAINERS and _brackets(text) > _MAX_CONTAINERS:
         raise damaged(where, f"it has over {_MAX_CONTAINERS:,} lists and objects")
     try:
@@ -42,11 +29,24 @@ def parse_json(text: str | bytes, where: str) -> Any:
 
 def decode(kind: type[T], data: object, where: str) -> T:
     """Check every type. Unknown keys are ignored, and keys that have a default may be absent."""
+    import msgspec  # so that the GPU checks run on a machine that has only torch
+
+    level = [data]
+    for _ in range(_TYPED_DEPTH + _MAX_DEPTH):
+        children = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        )
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if not level:
+            break
+    else:
+        raise damaged(where, f"a value is nested more than {_MAX_DEPTH} deep")
     try:
-        return typing.cast(T, _decoder(typing.cast(Any, kind))(data))
-    except _MisfitError as error:
-        path = error.path.removeprefix(".")[:200] or "the top level"
-        raise damaged(where, f"{path} {error}") from None
+        return msgspec.convert(data, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise damaged(where, _in_plain_words(str(error))[:200]) from None
 
 
 def damaged(where: object, problem: object) -> IncidentError:
@@ -78,77 +78,10 @@ def _int64(text: str) -> int:
     return int(text)
 
 
-@functools.cache
-def _decoder(kind: Any) -> _Decoder:
-    """Types are looked into once, since `triage` decodes millions of values."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any or kind is object:
-        return _untyped
-    if origin is types.UnionType:  # always `X | None`
-        present = _decoder(arguments[0])
-        return lambda data: None if data is None else present(data)
-    if origin is list:
-        item = _decoder(arguments[0])
-        return lambda data: _each(item, enumerate(_expect(list, data)), "[{}]")
-    if origin is dict:
-        value = _decoder(arguments[1])
-        return lambda data: dict(
-            zip(_expect(dict, data), _each(value, data.items(), ".{}"), strict=True)
-        )
-    if dataclasses.is_dataclass(kind):
-        return _dataclass_decoder(kind)
-    return functools.partial(_expect, kind)
-
-
-def _dataclass_decoder(kind: Any) -> _Decoder:
-    fields: list[tuple[str, Any, _Decoder, bool]] = []
-    for each in dataclasses.fields(kind):
-        hint: Any = each.type
-        required = each.default is each.default_factory is dataclasses.MISSING
-        fields.append((each.name, hint, _decoder(hint), required))
-
-    def build(data: Any) -> Any:
-        _expect(dict, data)
-        values = {}
-        try:
-            for name, hint, decoder, required in fields:
-                if name in data:
-                    value = data[name]
-                    values[name] = value if type(value) is hint else decoder(value)
-                elif required:
-                    raise _MisfitError("is missing")
-        except _MisfitError as error:
-            error.path = f".{name}{error.path}"
-            raise
-        return kind(**values)
-
-    return build
-
-
-def _each(decoder: _Decoder, items: Iterable[tuple[Any, Any]], place: str) -> list[Any]:
-    values = []
-    for key, item in items:
-        try:
-            values.append(decoder(item))
-        except _MisfitError as error:
-            error.path = place.format(key) + error.path
-            raise
-    return values
-
-
-def _expect(kind: type, data: Any) -> Any:
-    if type(data) is kind:
-        return data
-    if kind is float and type(data) is int:  # JavaScript and jq write 1.0 as 1
-        return float(data)
-    found = "null" if data is None else type(data).__name__
-    raise _MisfitError(f"should be {kind.__name__}, not {found}")
-
-
-def _untyped(data: Any, depth: int = 0) -> Any:
-    if isinstance(data, dict | list):
-        if depth == _MAX_DEPTH:
-            raise _MisfitError(f"is nested more than {_MAX_DEPTH} deep")
-        for item in data.values() if isinstance(data, dict) else data:
-            _untyped(item, depth + 1)
-    return data
+def _in_plain_words(message: str) -> str:
+    """Reword msgspec's message, as in "step should be int, not str"."""
+    problem, _, path = message.replace("`", "").partition(" - at $")
+    if missing := re.fullmatch("Object missing required field (.*)", problem):
+        return f"{path}.{missing[1]} is missing".lstrip(".")
+    problem = re.sub("Expected (.*), got", r"should be \1, not", problem)
+    return f"{path.lstrip('.') or 'the top level'} {problem}"

@@ -1,11 +1,15 @@
 """Heartbeats as Prometheus metrics, for vLLM's /metrics and for `status --prometheus`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
-from nanprobe.incident.record import CAUSES
-from nanprobe.incident.workers import STATES, Worker
+from nanprobe.incident import Cause
+from nanprobe.incident.workers import Worker, WorkerState
+from nanprobe.text import printable
 
 _Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 _COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily
@@ -37,7 +41,7 @@ _PLAIN: list[tuple[_Family, str, str, Callable[[Worker], float | None]]] = [
 
 
 def families(workers: Sequence[Worker], now: float, *, by_server: bool = False) -> Iterator[Metric]:
-    """No two workers may share their rank, and with `by_server` their server as well."""
+    """Build the metrics. Workers must differ in rank, or with `by_server` in rank or server."""
     labels = ["server", "rank"] if by_server else ["rank"]
 
     def names(worker: Worker) -> list[str]:
@@ -54,11 +58,44 @@ def families(workers: Sequence[Worker], now: float, *, by_server: bool = False) 
     incidents = _COUNTER("nanprobe_incidents", "New incidents", labels=[*labels, "cause"])
     warnings = _COUNTER("nanprobe_early_warnings", "Odd peaks", labels=[*labels, "kind"])
     for worker in workers:
-        for state in STATES:
+        for state in WorkerState:
             states.add_metric([*names(worker), state], state == worker.state_at(now))
         # From 0, or Prometheus would see no increase at the first.
-        for cause in CAUSES:
+        for cause in Cause:
             incidents.add_metric([*names(worker), cause], worker.incidents.get(cause, 0))
         for name, count in worker.warnings.items():
             warnings.add_metric([*names(worker), name], count)
     yield from (states, incidents, warnings)
+
+
+def as_text(workers: Sequence[Worker], now: float) -> bytes:
+    """Render the metrics as text. `workers` are all that the folder holds, oldest first."""
+    registry = CollectorRegistry()
+    registry.register(_Fixed(families(_current(workers, now), now, by_server=True)))
+    return generate_latest(registry)
+
+
+def _current(workers: Sequence[Worker], now: float) -> list[Worker]:
+    """Keep one worker for each server and rank, since a collector refuses a repeated series."""
+    latest = {(each.server_id, each.rank): each for each in map(_with_labels, workers)}
+    last_start = max((each.started for each in workers), default=0)
+
+    def is_replaced(worker: Worker) -> bool:
+        # vLLM often kills its workers, and a restart has a new id. The old ones must not alert.
+        return worker.state_at(now) == WorkerState.SILENT and worker.heartbeat <= last_start
+
+    return [each for each in latest.values() if each.is_listed(now) and not is_replaced(each)]
+
+
+def _with_labels(worker: Worker) -> Worker:
+    """Make a worker's labels printable. Under `attach` there is no server, so its id is used."""
+    warnings = {printable(kind): count for kind, count in worker.warnings.items()}
+    return replace(worker, server_id=printable(worker.server_id or worker.id), warnings=warnings)
+
+
+class _Fixed(Collector):
+    def __init__(self, metrics: Iterable[Metric]) -> None:
+        self._metrics = list(metrics)
+
+    def collect(self) -> list[Metric]:
+        return self._metrics

@@ -11,7 +11,7 @@ from pathlib import Path
 from nanprobe.errors import IncidentError
 from nanprobe.incident.decoding import decode, parse_json
 from nanprobe.incident.files import replacing
-from nanprobe.incident.stream import open_on_disk
+from nanprobe.incident.streams import open_on_disk
 
 _ORDERS = ".orders"
 _PAUSED = "paused"
@@ -35,7 +35,7 @@ class Orders:
 
 
 def read_orders(directory: Path) -> Orders:
-    """Raises OSError if the folder is there and cannot be read."""
+    """Read the pending orders. Raises OSError if the folder is there and cannot be read."""
     try:
         paths = sorted((directory / _ORDERS).iterdir())
     except (FileNotFoundError, NotADirectoryError):
@@ -59,7 +59,7 @@ def set_paused(directory: Path, is_paused: bool) -> None:
 
 @contextlib.contextmanager
 def capture_order(directory: Path, site: str, workers: list[str], seconds: float) -> Iterator[str]:
-    """Yields the token by which workers answer. The order stands until the block ends."""
+    """Ask for a capture until the block ends, and yield the token that workers answer with."""
     token = secrets.token_hex(6)
     order = CaptureOrder(site, workers, int(time.time() + seconds) + _CLOCK_SKEW_SECONDS)
     # The incident folder keeps others out, and root's order must reach another user's worker.

@@ -1,19 +1,19 @@
 """The record, `incident.json`. Keys may be added; none may be removed or change its meaning."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanprobe.errors import IncidentError
+from nanprobe.incident import Cause, SnapshotState
 from nanprobe.incident.decoding import damaged, decode, parse_json, too_new
-from nanprobe.incident.exposure import Exposure
 
 FORMAT_VERSION = 1
-CAUSES = (
-    *("empty_row", "bad_weight", "bad_input", "cache", "cache_tail", "padding_leak", "overflow"),
-    *("computed", "mismatch", "manual", "unknown"),
-)
+# Phase, then KV length, then requests in the batch, to a count of one request in one step.
+# The two numbers are rounded down to a power of two, which bounds the table.
+Exposure = dict[str, dict[str, dict[str, int]]]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class SnapshotStatus:
-    state: str = "none"  # pending, complete, partial or none
+    state: str = SnapshotState.NONE
     notes: list[str] = field(default_factory=list)
 
 
@@ -106,15 +106,15 @@ class Record:
 
     @property
     def is_served_fault(self) -> bool:
-        """Not a capture, nor a case that `minimize` cut down, whose lengths no request had."""
-        return self.cause != "manual" and not self.id.endswith(("-minimized", "-random"))
+        """Whether this is a real fault of a server, and not a capture or a minimised case."""
+        return self.cause != Cause.MANUAL and not self.id.endswith(("-minimized", "-random"))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1, allow_nan=False) + "\n"
 
 
 def parse_record(text: str | bytes, where: str) -> Record:
-    """`where` names the file in errors."""
+    """Parse and check a record. `where` names the file in errors."""
     data = parse_json(text, where)
     version = data.get("format_version") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
@@ -130,3 +130,23 @@ def parse_record(text: str | bytes, where: str) -> Record:
     except (ValueError, OverflowError):
         raise damaged(where, "time is not an ISO 8601 time") from None
     return record
+
+
+class Cell(NamedTuple):
+    phase: str
+    kv_len: int  # from this, up to but not including twice this
+    batch_size: int  # likewise
+    served: int
+
+
+def cells(exposure: Exposure) -> Iterator[Cell]:
+    """Flatten an exposure table. Malformed entries are skipped, since it may be a stranger's."""
+    for phase, by_length in exposure.items():
+        for length, by_size in by_length.items():
+            for size, count in by_size.items():
+                if _is_count(length) and _is_count(size) and 0 < count < 1 << 63:
+                    yield Cell(phase, int(length), int(size), count)
+
+
+def _is_count(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 19

@@ -14,13 +14,12 @@ from typing import Any
 import torch
 
 from nanprobe.errors import IncidentError
-from nanprobe.incident.archive import open_anywhere
 from nanprobe.incident.container import Header, header_bytes, read_header
 from nanprobe.incident.decoding import damaged, decode, parse_json
 from nanprobe.incident.files import replacing
 from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Saved, Snapshot, Source
-from nanprobe.incident.stream import Stream
+from nanprobe.incident.streams import Stream, open_anywhere
 from nanprobe.numerics.formats import DTYPES, dtype_name
 from nanprobe.numerics.strides import overlapping, span, span_bytes, strided_view
 
@@ -59,7 +58,7 @@ class _Index:
 
 
 def snapshot_size(snapshot: Snapshot) -> int:
-    """The bytes of its tensors, which is nearly all of its file."""
+    """Count the bytes of a snapshot's tensors, which are nearly all of its file."""
     return sum(map(len, _storages(snapshot)[0].values()))
 
 
@@ -69,7 +68,7 @@ def write_snapshot(path: Path, snapshot: Snapshot, record: Record) -> None:
 
 
 def snapshot_pieces(snapshot: Snapshot, record: Record) -> Iterator[bytes | memoryview]:
-    """The file's bytes, with no tensor copied. safetensors' own writer copies under the GIL."""
+    """Yield the file's bytes without a copy. safetensors' own writer copies under the GIL."""
     storages, places = _storages(snapshot)
     views = {name: _view_of(saved, *places[name]) for name, saved in snapshot.tensors.items()}
     index = _Index(tensors=views, **_shared(snapshot, Snapshot, "tensors"))
@@ -82,7 +81,7 @@ def snapshot_pieces(snapshot: Snapshot, record: Record) -> Iterator[bytes | memo
 
 
 def _storages(snapshot: Snapshot) -> tuple[dict[str, torch.Tensor], dict[str, tuple[str, int]]]:
-    """Flat bytes, and where in them each tensor starts."""
+    """Flatten the tensors into bytes, and say where in those each tensor starts."""
     spans = {name: span_bytes(saved.tensor) for name, saved in snapshot.tensors.items()}
     ranges = {name: (data.data_ptr(), data.data_ptr() + len(data)) for name, data in spans.items()}
     storages: dict[str, torch.Tensor] = {}
@@ -98,7 +97,7 @@ def _storages(snapshot: Snapshot) -> tuple[dict[str, torch.Tensor], dict[str, tu
 
 
 def read_snapshot(path: Path) -> Snapshot:
-    """Every size is checked before anything is allocated. The path may lead through a bundle."""
+    """Read a snapshot, which may be in a bundle. Sizes are checked before any allocation."""
     with open_anywhere(path) as stream:
         header = read_header(stream)
         index = decode(_Index, parse_json(header.index, str(path)), str(path))
@@ -138,7 +137,7 @@ def _view_of(saved: Saved, storage: str, offset: int) -> _View:
 
 
 def _shared(holder: object, kind: Any, but: str) -> dict[str, Any]:
-    """The fields that are the same in memory and in the file."""
+    """Copy the fields that are the same in memory and in the file."""
     return {name: getattr(holder, name) for name in kind.__dataclass_fields__ if name != but}
 
 

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nanprobe.errors import IncidentError
-from nanprobe.incident.archive import Archive, enclosing_file
 from nanprobe.incident.bundle import ANALYSIS, MANIFEST, MAX_JSON_BYTES, check_manifest
 from nanprobe.incident.container import read_header
 from nanprobe.incident.files import RECORD, SNAPSHOT, TIMELINE
 from nanprobe.incident.record import Record, parse_record
-from nanprobe.incident.stream import Stream, open_on_disk, unreadable
+from nanprobe.incident.streams import Archive, Stream, enclosing_file, open_on_disk, unreadable
 from nanprobe.incident.workers import WORKERS
 
 _Opener = Callable[[Path], contextlib.AbstractContextManager[Stream]]
@@ -31,7 +30,7 @@ class Incident:
     """One rank's incident.
 
     In a bundle its paths lead through the zip, as in `bug.zip/ID/timeline.h5`. Every reader in this
-    package takes such a path, and `archive.open_anywhere` gives the bytes.
+    package takes such a path, and `streams.open_anywhere` gives the bytes.
     """
 
     record: Record
@@ -57,7 +56,7 @@ class Found:
 
 
 def find_incidents(path: Path) -> Found:
-    """Open one incident, or all below a folder or in a zip. Only there is a damaged one skipped."""
+    """Open one incident, or all below a folder or in a zip, where damaged ones are skipped."""
     try:
         if zip_path := enclosing_file(path):
             return _open_zip(zip_path, path)
@@ -73,8 +72,10 @@ def find_incidents(path: Path) -> Found:
 
 
 def _walk(root: Path) -> Found:
-    """Links to folders are not followed, so a loop of them does no harm."""
-    found, zips, pending = Found(), [], [root]
+    """Search a folder. Links to folders are not followed, so a loop of them does no harm."""
+    found = Found()
+    zips = []
+    pending = [root]
     while pending:
         folder = pending.pop()
         with found.skipping():
@@ -82,7 +83,8 @@ def _walk(root: Path) -> Found:
                 entries = {entry.name: entry for entry in listing}
             for name in sorted(entries, reverse=True):
                 if entries[name].is_dir(follow_symlinks=False):
-                    pending += [folder / name] * (name not in _PASSED_OVER)
+                    if name not in _PASSED_OVER:
+                        pending.append(folder / name)
                 elif name.lower().endswith(".zip") and not name.startswith("."):
                     zips.append(folder / name)
             if _is_incident(entries) and not folder.name.startswith("."):
@@ -123,7 +125,7 @@ def _open_zip(zip_path: Path, wanted: Path) -> Found:
 
 
 def _in_archive(archive: Archive, root: Path) -> Found:
-    """Any depth will do, since a desktop adds a folder each time that it zips."""
+    """Search a zip to any depth, since a desktop adds a folder each time that it zips."""
     found = Found()
     folders: dict[Path, set[str]] = {}
     for path in archive.members:

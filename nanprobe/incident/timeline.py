@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from nanprobe.errors import IncidentError
 from nanprobe.incident import timeline_decoder
-from nanprobe.incident.archive import open_anywhere
 from nanprobe.incident.decoding import too_new
 from nanprobe.incident.record import FORMAT_VERSION
+from nanprobe.incident.streams import open_anywhere
 
 Table = dict[str, NDArray[Any]]
 _MAX_BYTES = 256 << 20
@@ -32,7 +32,7 @@ _REQUIRED = {
 
 @dataclass(frozen=True)
 class Timeline:
-    """Each table maps a column's name to its values. docs/format.md lists the columns."""
+    """Each table maps a column's name to its values. docs/reference/format.md lists the columns."""
 
     steps: Table
     sites: Table
@@ -41,7 +41,7 @@ class Timeline:
 
 
 def timeline_bytes(timeline: Timeline) -> bytes:
-    """Built in memory, because h5py holds the GIL while it waits for a disk."""
+    """Build the file in memory, because h5py holds the GIL while it waits for a disk."""
     with h5py.File(image := io.BytesIO(), "w") as file:
         file.attrs["format_version"] = FORMAT_VERSION
         for group, table in vars(timeline).items():
@@ -53,7 +53,7 @@ def timeline_bytes(timeline: Timeline) -> bytes:
 
 
 def read_timeline(path: Path) -> Timeline:
-    """The path may lead through a bundle."""
+    """Read a timeline, which may be in a bundle."""
     with open_anywhere(path) as stream:
         image = stream.read_all(_MAX_BYTES)
     tables: dict[str, Table] = {group: {} for group in _REQUIRED}

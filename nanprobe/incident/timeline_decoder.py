@@ -22,7 +22,7 @@ _NAME = re.compile(r"\w{1,100}", re.ASCII)
 
 
 class _RefusedError(Exception):
-    """The message completes "It cannot be read as a timeline: "."""
+    """The file is refused. The message completes "It cannot be read as a timeline: "."""
 
 
 def _convert(image: bytes, newest: int) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _convert(image: bytes, newest: int) -> dict[str, Any]:
 
 
 def _datasets(file: Any) -> Iterator[tuple[str, Any]]:
-    """Those in the root's groups. A later release may add other things, which are passed over."""
+    """List the datasets in the root's groups, and skip whatever a later release adds."""
     for title, group in _children(file, _MAX_OBJECTS // 10):
         if isinstance(group, h5py.Group):
             for name, data in _children(group, _MAX_OBJECTS):

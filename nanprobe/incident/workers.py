@@ -2,20 +2,38 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum, auto
 from pathlib import Path
 
 from nanprobe.errors import IncidentError
 from nanprobe.incident.decoding import decode, parse_json
-from nanprobe.incident.exposure import Exposure
 from nanprobe.incident.files import replacing
-from nanprobe.incident.stream import open_on_disk
+from nanprobe.incident.record import Exposure
+from nanprobe.incident.streams import open_on_disk
 
 WORKERS = ".workers"  # in the incident folder; each file in it is a worker's id, then .json
-STATES = ("starting", "armed", "paused", "blind", "silent", "stopped")
 HEARTBEAT_SECONDS = 5
 _SILENT_SECONDS = 60  # leaves room for a slow disk, and for clocks that differ
 _LISTED_SECONDS = 24 * 3600
 _MAX_BYTES = 1 << 20
+
+
+class WorkerState(StrEnum):
+    STARTING = auto()
+    ARMED = auto()
+    PAUSED = auto()
+    BLIND = auto()
+    SILENT = auto()  # never written: a reader concludes it from an old heartbeat
+    STOPPED = auto()
+
+
+class AnswerState(StrEnum):
+    WAITING = auto()
+    PASSED_OVER = auto()  # steps have run since, and the site has not
+    WRITING = auto()
+    DONE = auto()
+    NO_SITE = auto()
+    FAILED = auto()
 
 
 @dataclass(frozen=True)
@@ -31,19 +49,19 @@ class AuditFigures:
 
 @dataclass(frozen=True)
 class Answer:
-    """To a request for a capture."""
+    """A worker's answer to a request for a capture."""
 
-    state: str  # waiting, passed_over (steps have run since), writing, done, no_site or failed
+    state: str  # an `AnswerState`
     detail: str = ""  # when done, the incident's id
 
 
 @dataclass(frozen=True)
 class Worker:
-    """Keys may be added; none may be removed or change its meaning."""
+    """A worker's heartbeat. Keys may be added, but never removed or redefined."""
 
     id: str  # new at every start; an incident's record has it as `worker`
     rank: int
-    state: str  # any of STATES but silent
+    state: str  # a `WorkerState`
     started: int  # seconds since the Unix epoch
     heartbeat: int
     host_id: str | None = None
@@ -65,13 +83,13 @@ class Worker:
     answers: dict[str, Answer] = field(default_factory=dict)
 
     def state_at(self, now: float) -> str:
-        """A worker that was killed, or whose disk hangs, cannot say so itself."""
-        is_silent = self.state != "stopped" and now - self.heartbeat > _SILENT_SECONDS
-        return "silent" if is_silent else self.state
+        """Give the state, or `silent` if the heartbeat is old. A killed worker cannot say so."""
+        is_silent = self.state != WorkerState.STOPPED and now - self.heartbeat > _SILENT_SECONDS
+        return WorkerState.SILENT if is_silent else self.state
 
     def is_listed(self, now: float) -> bool:
-        """The others belong to earlier runs."""
-        return self.state != "stopped" and now - self.heartbeat < _LISTED_SECONDS
+        """Whether `status` lists this worker by default, as one that is not from an earlier run."""
+        return self.state != WorkerState.STOPPED and now - self.heartbeat < _LISTED_SECONDS
 
 
 def worker_path(directory: Path, worker_id: str) -> Path:
@@ -96,7 +114,7 @@ def read_worker(path: Path) -> Worker:
 
 
 def read_workers(directory: Path) -> tuple[list[Worker], list[str]]:
-    """Oldest first, and why each damaged file was skipped."""
+    """Read the heartbeats, oldest first, and say why each damaged one was skipped."""
     workers, skipped = [], []
     try:
         paths = [path for path in (directory / WORKERS).iterdir() if path.suffix == ".json"]

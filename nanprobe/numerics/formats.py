@@ -46,12 +46,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers, which copy and index in every format without change."""
+    """View a tensor as integers, which can be copied and indexed whatever the float format."""
     return tensor.view(_INTEGER_OF_WIDTH[tensor.element_size()])
 
 
 def magnitudes(tensor: torch.Tensor, *, allow_mask: bool = False) -> torch.Tensor:
-    """Sign-masked bits: non-finite from the format's limit up. An allowed -inf gives -1."""
+    """Mask off the sign bits. Non-finite values are then the largest; an allowed -inf is -1."""
     form = FLOATS[tensor.dtype]
     bits = as_integers(tensor)
     if form.width == 8:
@@ -70,14 +70,14 @@ def magnitudes(tensor: torch.Tensor, *, allow_mask: bool = False) -> torch.Tenso
 
 
 def non_finite(tensor: torch.Tensor, *, allow_mask: bool = False) -> torch.Tensor:
-    """Where the tensor is NaN or Inf. Integers never are."""
+    """Flag the values that are NaN or Inf. Integers never are."""
     if tensor.dtype not in FLOATS:
         return torch.zeros(tensor.shape, dtype=torch.bool)
     return magnitudes(tensor, allow_mask=allow_mask) >= FLOATS[tensor.dtype].limit
 
 
 def values_of(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The inverse of `magnitudes`, from int64 to float32."""
+    """Turn the results of `magnitudes` back into float32 values."""
     width = FLOATS[dtype].width
     bits = bits << 32 if width == 8 else bits.to(_INTEGER_OF_WIDTH[width])
     return bits.view(dtype).float()

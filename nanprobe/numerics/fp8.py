@@ -14,14 +14,14 @@ def is_fp8(tensor: Tensor) -> bool:
 
 
 def decode(matrix: Tensor, scales: Tensor, width: int) -> Tensor:
-    """A matrix in float32. `scales` has a row for each of its rows, and each covers `width`."""
+    """Decode a matrix to float32. `scales` has the same rows, and each covers `width` columns."""
     if scales.shape[1] > 1:
         scales = scales[:, torch.arange(matrix.shape[1]) // width]
     return matrix.float().mul_(scales)
 
 
 def rounded(values: Tensor, dtype: torch.dtype = _E4M3) -> Tensor:
-    """What a saturating cast leaves of the values. It erases an Inf, and keeps a NaN."""
+    """Round values as a saturating cast does, which erases an Inf and keeps a NaN."""
     limit = torch.finfo(dtype).max
     return values.clamp(-limit, limit).to(dtype).to(values.dtype)
 

@@ -8,7 +8,7 @@ SYMMETRIC_ZERO = 8
 
 
 def codes(words: Tensor) -> Tensor:
-    """From int32 `[inputs / 16, 2 * outputs]` to 4-bit codes as `[outputs, inputs]`.
+    """Unpack int32 `[inputs / 16, 2 * outputs]` into 4-bit codes as `[outputs, inputs]`.
 
     A word is one thread's share of a 16 by 16 tile, and a warp's words cover four such tiles.
     """
@@ -19,17 +19,17 @@ def codes(words: Tensor) -> Tensor:
 
 
 def group_scales(scales: Tensor) -> Tensor:
-    """From `[groups, outputs]` in Marlin's order to `[outputs, groups]`."""
+    """Reorder scales from Marlin's `[groups, outputs]` to plain `[outputs, groups]`."""
     return (by_output(scales) if len(scales) == 1 else _transposed(scales, 8, 8)).T
 
 
 def by_output(values: Tensor) -> Tensor:
-    """Undoes the order of a bias, or of scales that each cover all of an output's inputs."""
+    """Undo Marlin's order for a bias, or for scales with one value for each output."""
     return values.reshape(-1, 4, 4, 2).transpose(1, 2).reshape(values.shape)
 
 
 def zero_points(words: Tensor) -> Tensor:
-    """From int32 `[groups, outputs / 8]` to `[outputs, groups]`."""
+    """Unpack zero points from int32 `[groups, outputs / 8]` to `[outputs, groups]`."""
     stored = words.contiguous().view(torch.uint8)
     nibbles = torch.stack([stored & 15, stored >> 4], 2).flatten(1)
     return _transposed(_transposed(nibbles, 2, 4), 8, 8).T
@@ -42,12 +42,12 @@ def nvfp4_scales(scales: Tensor) -> Tensor:
 
 
 def nvfp4_excess(dtype: torch.dtype) -> float:
-    """The factor in the scales that makes up for reading E2M1's bits as the working dtype's."""
+    """Give the extra factor in Marlin's scales, which reads E2M1's bits as the working dtype's."""
     if dtype not in (torch.float16, torch.bfloat16):
         raise ValueError("Marlin works in float16 or bfloat16")
     return 1 / torch.finfo(dtype).smallest_normal
 
 
 def _transposed(values: Tensor, rows: int, columns: int) -> Tensor:
-    """Each run of values, read as a small matrix, transposed."""
+    """Read each run of values as a small matrix, and transpose it."""
     return values.reshape(-1, rows, columns).transpose(1, 2).reshape(values.shape)

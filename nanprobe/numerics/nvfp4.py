@@ -17,12 +17,12 @@ _BYTES = torch.cartesian_prod(_E2M1, _E2M1).flip(1).contiguous().view(torch.int6
 
 
 def values(codes: Tensor) -> Tensor:
-    """The float32 value of each 4-bit code."""
+    """Look up the float32 value of each 4-bit code."""
     return _E2M1.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def decode(packed: Tensor, scales: Tensor) -> Tensor:
-    """A matrix in float32, without its global scale. `scales` may have padding."""
+    """Decode a matrix to float32, without its global scale. `scales` may have padding."""
     pairs = _BYTES.index_select(0, packed.view(torch.uint8).flatten().int())
     blocks = pairs.view(torch.float32).view(len(packed), -1, BLOCK)
     factors = scales.view(torch.float8_e4m3fn)[: len(blocks), : blocks.shape[1], None]
@@ -44,7 +44,7 @@ def unshuffle(matrix: Tensor) -> Tensor:
 
 
 def rounded(scaled: Tensor) -> Tensor:
-    """What quantising leaves of values that were multiplied by their global scale.
+    """Round values, already multiplied by their global scale, as the quantiser does.
 
     It saturates, so it erases an Inf. A NaN spoils its block, through the block's scale.
     """

@@ -6,14 +6,14 @@ import torch
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from a tensor's first to its last, the gaps included."""
+    """Count the elements from a tensor's first to its last, the gaps included."""
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def span_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat uint8 view of all the memory that the tensor spans."""
+    """View all the memory that a tensor spans as flat uint8."""
     length = span(tensor.shape, tensor.stride())
     return tensor.detach().as_strided((length,), (1,)).view(torch.uint8)
 

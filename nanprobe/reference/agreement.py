@@ -1,6 +1,6 @@
 """Whether a kernel's finite output is as near to the reference as rounding explains.
 
-docs/references.md gives the measurements behind the tolerances.
+docs/reference/references.md gives the measurements behind the tolerances.
 """
 
 from dataclasses import dataclass
@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from nanprobe import reference
+from nanprobe.errors import UnavailableError
+from nanprobe.incident import Role
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.reference import results, routing
-from nanprobe.reference.base import Stages, UnavailableError, fitting, working_dtype
+from nanprobe.operations import operation_of
+from nanprobe.operations.common.reference import Stages, fitting
+from nanprobe.operations.spec import Columns
 
 # From the finest to the coarsest. A call has the tolerance of the coarsest format in it.
 TOLERANCES = {
@@ -34,7 +37,7 @@ _QUIET = 0.25  # of the row's typical head: no head counts as smaller
 
 @dataclass(frozen=True)
 class Agreement:
-    """`error`, `tolerance`, `format` and `where` are of the vector that is furthest out."""
+    """The result of a comparison. The error and its context are those of the worst vector."""
 
     error: float  # the norm of the difference over the norm of the reference
     tolerance: float
@@ -49,7 +52,7 @@ class Agreement:
 
 
 def measure(snapshot: Snapshot, rows: Tensor | list[int]) -> Agreement:
-    """Compares those of the rows that can be. Raises `UnavailableError` if none can."""
+    """Compare these rows with the reference. Raise `UnavailableError` if none can be compared."""
     found = reference.reach(snapshot, torch.as_tensor(rows, dtype=torch.int64))
     if not len(found.exact):
         raise UnavailableError(found.why)
@@ -62,7 +65,7 @@ def measure(snapshot: Snapshot, rows: Tensor | list[int]) -> Agreement:
 
 
 class Tally:
-    """The errors so far, for a caller that has other uses for the stages."""
+    """Adds up errors batch by batch, for a caller that runs the reference itself."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -72,18 +75,17 @@ class Tally:
         self._squared_error = self._squared_size = 0.0
 
     def add(self, stages: Stages, rows: Tensor, wanted: Tensor | None = None) -> None:
-        """`wanted` narrows the comparison to some of the rows."""
+        """Compare these rows, or only those of them that are `wanted`."""
         snapshot = self._snapshot
+        near_ties = reference.reference_for(snapshot).near_ties
         is_wanted = torch.isin(rows, rows if wanted is None else wanted)
         with fitting():
-            for name, expected, recorded, has_values in results.pairs(snapshot, stages, rows):
-                form, errors = (
-                    format_of(snapshot, name),
-                    _errors(snapshot, name, expected, recorded),
-                )
+            for name, expected, recorded, has_values in reference.pairs(snapshot, stages, rows):
+                form = format_of(snapshot, name)
+                errors = _errors(snapshot, name, expected, recorded)
                 is_beyond, counts = errors.amax(1) > TOLERANCES[form], is_wanted & has_values
-                if (snapshot.operation, name) == ("moe", "output") and is_beyond.any():
-                    counts = counts & ~(is_beyond & routing.near_ties(snapshot, rows))
+                if near_ties and name == "output" and is_beyond.any():
+                    counts = counts & ~(is_beyond & near_ties(snapshot, rows))
                 if name == "output":
                     self._squared_error += float((recorded - expected)[counts].square().sum())
                     self._squared_size += float(expected[counts].square().sum())
@@ -101,25 +103,26 @@ class Tally:
         return Agreement(error, TOLERANCES[form], form, where, len(self._compared), beyond)
 
     def overall_error(self) -> float | None:
-        """Of the whole output at once, in which one wrong row is averaged away."""
+        """Give the error of the whole output at once, in which one wrong row is averaged away."""
         ratio = self._squared_error / self._squared_size if self._squared_size else torch.inf
         return ratio**0.5 if ratio < torch.inf else None
 
     def _note_worst(self, name: str, form: str, errors: Tensor, rows: Tensor) -> None:
-        error, (row, part) = float(errors.max()), divmod(int(errors.argmax()), errors.shape[1])
+        error = float(errors.max())
+        (row, part) = divmod(int(errors.argmax()), errors.shape[1])
         if self._worst and error / TOLERANCES[form] <= self._worst[0] / TOLERANCES[self._worst[1]]:
             return
         where, head = f"{name}, row {int(rows[row])}", self._snapshot.tensors[name].head
-        if self._snapshot.operation in ("mla_prefill", "mla_decode", "merge", "attention"):
+        if operation_of(self._snapshot).columns is Columns.HEADS:
             where += f", head {part if head is None else head}"
         self._worst = error, form, where
 
 
 def format_of(snapshot: Snapshot, result: str = "output") -> str:
-    """The coarsest format that the kernel rounds to on its way to this result."""
+    """Name the least precise format that the kernel rounds to on its way to this result."""
     found = {"fp32"}
     for saved in snapshot.tensors.values():
-        if saved.role in ("output", "input", "cache"):
+        if saved.role in (Role.OUTPUT, Role.INPUT, Role.CACHE):
             is_narrow = saved.tensor.element_size() == 1
             found.add("FP8" if is_narrow else _DTYPES.get(saved.tensor.dtype, "fp32"))
     for name, layout in snapshot.scalars.items():
@@ -134,13 +137,13 @@ def format_of(snapshot: Snapshot, result: str = "output") -> str:
 
 
 def _errors(snapshot: Snapshot, name: str, expected: Tensor, recorded: Tensor) -> Tensor:
-    """As [rows, parts], where a part is one vector along the last axis, such as a head."""
-    if name == "lse":
+    """Compute the relative error of each vector along the last axis, as [rows, vectors]."""
+    if operation_of(snapshot).operand(name).is_lse:
         return (recorded - expected).abs() / expected.abs().clamp(min=1)
     shape = len(expected), -1, expected.shape[-1] if expected.dim() > 1 else 1
     sizes = expected.reshape(shape).square().mean(2).sqrt()
     floor = _QUIET * sizes.square().mean(1, keepdim=True).sqrt()
     # Below this, the dtype's own steps stop shrinking with the values.
-    smallest = torch.finfo(working_dtype(snapshot)).smallest_normal
+    smallest = torch.finfo(snapshot.working_dtype).smallest_normal
     differences = (recorded - expected).reshape(shape).square().mean(2).sqrt()
     return (differences / torch.maximum(sizes, floor).clamp(min=smallest)).nan_to_num()

@@ -3,17 +3,25 @@
 import contextlib
 from dataclasses import replace
 
+from nanprobe.engines.profile import profile_of
+from nanprobe.errors import UnavailableError
 from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.reference.base import UnavailableError
-from nanprobe.replay import launching, native, trials, what_ifs
+from nanprobe.operations import operation_of
+from nanprobe.operations.common.call import Kernel
+from nanprobe.replay import what_ifs
 from nanprobe.replay.compare import Comparison, compare
-from nanprobe.replay.conclusion import conclude
-from nanprobe.replay.native.release import differences
-from nanprobe.replay.result import KernelRun, Replay
-from nanprobe.replay.trials import Baseline, Progress
-
-__all__ = ["Replay", "replay"]
+from nanprobe.replay.result import KernelRun, ReplayResult, conclude, differences
+from nanprobe.replay.runners import (
+    Baseline,
+    CrashError,
+    KernelRunner,
+    Progress,
+    ReferenceRunner,
+    at_full_size,
+    named_kernel,
+    recorded_kernel,
+)
 
 
 def replay(
@@ -23,11 +31,11 @@ def replay(
     *,
     repeat: int = 1,
     backend: str | None = None,
-) -> Replay:
-    """`progress` is given the work done and the work in all, afresh for each phase."""
+) -> ReplayResult:
+    """Run the reference, the kernel and the what-ifs. `progress` gets (done, total) per phase."""
     if snapshot is None:
         return _without_snapshot(record, backend)
-    other = native.named_kernel(backend, snapshot.operation) if backend else None
+    other = named_kernel(backend, snapshot) if backend else None
     comparison = compare(snapshot, progress)
     run, failing = run_kernel(None, record, snapshot, repeat, progress)
     # Before the what-ifs, since a crash in one of those may leave the GPU unusable.
@@ -37,7 +45,7 @@ def replay(
     if stopped_failing:
         run = replace(run, runs=run.runs + 1)
     has_run = any(each and (each.runs or each.crashed) for each in (run, other_run))
-    result = Replay(
+    result = ReplayResult(
         id=record.id,
         reference=comparison.verdict,
         native=run.verdict,
@@ -49,51 +57,51 @@ def replay(
         backend=other_run,
         versions_differ=differences(record) if has_run else [],
     )
-    return replace(result, conclusion=conclude(record, result))
+    return replace(result, conclusion=conclude(record, operation_of(snapshot), result))
 
 
 def run_kernel(
-    kernel: native.Kernel | None,
+    kernel: Kernel | None,
     record: Record,
     snapshot: Snapshot,
     repeat: int,
     progress: Progress | None,
 ) -> tuple[KernelRun, Baseline | None]:
-    """By default, the kernel that was recorded. The baseline is None unless it fails."""
+    """Run a kernel, by default the recorded one. Also return it as a baseline, if it fails."""
     try:
-        kernel = kernel or native.recorded_kernel(record, snapshot.operation)
-        runner = launching.Native(kernel, record, repeat, progress)
+        kernel = kernel or recorded_kernel(record, snapshot)
+        runner = KernelRunner(kernel, record, repeat, progress)
         runner.find_device()  # before the work of rebuilding
-        whole, notes = launching.at_full_size(record, snapshot)
+        whole, notes = at_full_size(record, snapshot)
         outcome = runner.run(whole)
     except UnavailableError as error:
-        crashed = isinstance(error, launching.CrashError)
+        crashed = isinstance(error, CrashError)
         return KernelRun("unavailable", kernel.name if kernel else None, str(error), crashed), None
     run = KernelRun(
         "reproduced" if outcome.failures else "not_reproduced",
         kernel.name,
         runs=outcome.runs,
         failures=outcome.failures,
-        flag=kernel.flag,
+        flag=profile_of(record.environment).kernel_flags.get(kernel.name),
         notes=notes + outcome.notes,
     )
     return run, Baseline(runner, whole, outcome) if outcome.failures else None
 
 
 def run_reference(snapshot: Snapshot, comparison: Comparison | None = None) -> Baseline | None:
-    """None unless the reference fails. A `comparison` may already show that it does not."""
+    """Return the reference as a baseline if it fails. A `comparison` may show that it does not."""
     if comparison and comparison.verdict != "non_finite" and not comparison.beyond_range:
         return None
     with contextlib.suppress(UnavailableError):
-        if (outcome := (runner := trials.Reference()).run(snapshot)).failures:
+        if (outcome := (runner := ReferenceRunner()).run(snapshot)).failures:
             return Baseline(runner, snapshot, outcome)
     return None
 
 
-def _without_snapshot(record: Record, backend: str | None) -> Replay:
+def _without_snapshot(record: Record, backend: str | None) -> ReplayResult:
     reason = " ".join(["this incident has no snapshot.", *record.snapshot.notes]).removesuffix(".")
     run = KernelRun("unavailable", reason=reason)
-    return Replay(
+    return ReplayResult(
         id=record.id,
         reference="unavailable",
         native="unavailable",

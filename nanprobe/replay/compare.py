@@ -1,4 +1,4 @@
-"""Holds the reference against the recorded output."""
+"""Compares the reference's result with the recorded output."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 
 from nanprobe import reference
+from nanprobe.errors import UnavailableError
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.reference import results
+from nanprobe.operations.common.reference import Reach, Stages
 from nanprobe.reference.agreement import ROWS, Agreement, Tally
-from nanprobe.reference.base import Reach, Stages
 
 _NO_ROWS = torch.zeros(0, dtype=torch.int64)
 
@@ -29,19 +29,19 @@ class Comparison:
 
 
 def compare(snapshot: Snapshot, progress: Callable[[int, int], None]) -> Comparison:
-    """The bad rows give the verdict, or the live rows if none is bad.
+    """Run the reference. The bad rows give the verdict, or the live rows if none is bad.
 
     The others show that the reference models the kernel.
     """
     try:
         return _compare(snapshot, progress)
-    except reference.UnavailableError as error:
+    except UnavailableError as error:
         return Comparison("unavailable", str(error))
 
 
 def _compare(snapshot: Snapshot, progress: Callable[[int, int], None]) -> Comparison:
-    bad = torch.tensor(snapshot.bad_rows, dtype=torch.int64).unique()
-    outputs = snapshot.with_role("output").values()
+    bad = snapshot.bad_row_numbers.unique()
+    outputs = snapshot.outputs.values()
     live = torch.cat([_NO_ROWS, *(each.row_numbers() for each in outputs)]).unique()
     live = live[live < snapshot.live_rows]
     asked = bad if len(bad) else live
@@ -62,7 +62,7 @@ def _compare(snapshot: Snapshot, progress: Callable[[int, int], None]) -> Compar
     try:
         for rows, stages in blocks(others):
             tally.add(stages, rows)
-    except reference.UnavailableError as error:
+    except UnavailableError as error:
         result.notes.append(f"Not all of the other rows were compared, because {error}.")
     progress(total, total)
     result.relative_error, result.agreement = tally.overall_error(), tally.agreement()
@@ -72,7 +72,7 @@ def _compare(snapshot: Snapshot, progress: Callable[[int, int], None]) -> Compar
 def _others(snapshot: Snapshot, live: torch.Tensor, asked: torch.Tensor) -> torch.Tensor:
     try:
         return reference.reach(snapshot, live[~torch.isin(live, asked)]).exact
-    except reference.UnavailableError:
+    except UnavailableError:
         return _NO_ROWS
 
 
@@ -86,8 +86,8 @@ def _notes(judged: Reach, asked: int, noun: str) -> list[str]:
 
 
 def _judge(result: Comparison, snapshot: Snapshot, stages: Stages) -> None:
-    result.first_bad_stage = result.first_bad_stage or results.first_bad(stages)
-    if found := results.first_beyond_range(snapshot, stages):
+    result.first_bad_stage = result.first_bad_stage or reference.first_bad(stages)
+    if found := reference.first_beyond_range(snapshot, stages):
         result.beyond_range = result.beyond_range or found[0]
-    if not results.are_finite(stages):
+    if not reference.are_finite(snapshot, stages):
         result.verdict = "non_finite"

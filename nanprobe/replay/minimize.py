@@ -1,28 +1,131 @@
-"""The smallest case that still fails, as a snapshot with a record of its own."""
+"""Cuts a failing call down to its smallest case, and writes that case's record and result."""
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from nanprobe import reference
-from nanprobe.errors import NanprobeError
-from nanprobe.incident.record import Record
-from nanprobe.incident.snapshot import Snapshot
-from nanprobe.reference import routing
-from nanprobe.reference.base import UnavailableError, fitting
-from nanprobe.replay import anonymous, minimized, run_kernel, run_reference
-from nanprobe.replay.launching import with_outputs
-from nanprobe.replay.minimized import Minimized, Shorter
-from nanprobe.replay.search import Search, Shorten
-from nanprobe.replay.trials import Baseline, Outcome
+from nanprobe.errors import NanprobeError, UnavailableError
+from nanprobe.incident import Role, SnapshotState
+from nanprobe.incident.record import Batch, Link, Record, Request, SnapshotStatus
+from nanprobe.incident.snapshot import Saved, Snapshot
+from nanprobe.numerics.formats import FLOATS
+from nanprobe.numerics.strides import span
+from nanprobe.operations import operation_of
+from nanprobe.operations.common.reference import fitting
+from nanprobe.operations.common.rows import Part
+from nanprobe.replay import run_kernel, run_reference
+from nanprobe.replay.runners import Baseline, Outcome, with_outputs
+from nanprobe.replay.search import Case, Search, Shorten
+
+# Only these keys are shared, so that whatever a later release adds is dropped.
+_ENVIRONMENT = ["versions", "cuda", "hip", "driver", "device", "engine", "architecture", "dtype"]
+_ENVIRONMENT += ["kv_cache_dtype", "quantization", "compilation", "parallel"]
+
+
+@dataclass(frozen=True)
+class Size:
+    """The size of a case. The lengths are those of the request that fails."""
+
+    requests: int
+    kv_len: int
+    query_len: int
+    padding_rows: int
+
+
+@dataclass(frozen=True)
+class Shorter:
+    """The result of trying a case that is one shorter than the smallest."""
+
+    length: int
+    verdict: str  # passes, cannot_run, or fails if the fault is not steady
+
+
+@dataclass(frozen=True)
+class Minimized(Size):
+    """With `output`, its fields are the keys of `nanprobe minimize --json`."""
+
+    original: Size
+    boundaries: dict[str, Shorter]
+    ran_on: str
+    trials: int
+    random_operands_fail: bool | None
+    holds_user_data: bool
+    conclusion: str
+
+
+def _requests_of(record: Record, search: Search, case: Case, bad_rows: list[int]) -> list[Request]:
+    whole = {part.rows for part in search.original.parts}
+    requests, start = [], 0
+    for part in case.parts:
+        rows, start = range(start, start + len(part.rows)), start + len(part.rows)
+        recorded = _recorded(record, part)
+        # A site without keys may have one row for a request of many tokens.
+        is_unchanged = part.keys is None and part.rows in whole
+        query_len = recorded.query_len if is_unchanged else len(rows)
+        kv_len = recorded.kv_len if part.keys is None else len(part.keys)
+        affected = any(row in rows for row in bad_rows)
+        requests.append(replace(recorded, query_len=query_len, kv_len=kv_len, affected=affected))
+    return requests
+
+
+def _recorded(record: Record, part: Part) -> Request:
+    known = record.batch.requests[part.place : part.place + 1]
+    rows = len(part.rows)
+    return known[0] if known else Request(f"request-{part.place}", "prefill", rows, rows, False)
+
+
+def _size_of(case: Case, requests: list[Request]) -> Size:
+    target = requests[case.target]
+    return Size(len(requests), target.kv_len, target.query_len, len(case.padding))
+
+
+def _finding(size: Size, boundaries: dict[str, Shorter], ran_on: str) -> str:
+    what = "The kernel" if ran_on == "native" else "The reference"
+    count = "one request" if size.requests == 1 else f"{size.requests} requests, one of them"
+    lengths = f"KV length {size.kv_len} and query length {size.query_len}"
+    found = f"{what} still fails on {count} at {lengths}."
+    for name, label in (("kv_len", "KV length"), ("query_len", "Query length")):
+        if shorter := boundaries.get(name):
+            found += f" {label} {shorter.length} {shorter.verdict.replace('_', ' ')}."
+    return found
+
+
+def _on_sharing(is_random: bool, random_fails: bool | None) -> str:
+    if is_random:
+        return "The operands are random, so this case holds no user data."
+    if random_fails:
+        return "Random operands fail too, so --random writes a case with no user data."
+    verdict = "cannot be tried" if random_fails is None else "pass"
+    return f"Random operands {verdict}, so this case keeps the request's own activations."
+
+
+def _record_of(
+    old: Record, requests: list[Request], size: Size, found: str, random: bool
+) -> Record:
+    tokens = sum(each.query_len for each in requests)
+    return Record(
+        format_version=old.format_version,
+        id=f"{old.id}-{'random' if random else 'minimized'}",
+        time=old.time,
+        step=old.step,
+        cause=old.cause,
+        origin=old.origin,
+        batch=Batch(tokens, tokens + size.padding_rows, requests),
+        last_clean_site=old.last_clean_site,
+        evidence=[f"This is no server's call: `nanprobe minimize` cut it from one. {found}"],
+        snapshot=SnapshotStatus(SnapshotState.COMPLETE),
+        links=[Link("minimized_from", old.id)],
+        environment=old.environment,
+    )
 
 
 def minimize(
     record: Record, snapshot: Snapshot, on_trial: Callable[[int], None], repeat: int, random: bool
 ) -> tuple[Minimized, Snapshot, Record]:
-    """`random` asks for the case with random operands."""
+    """Find the smallest case that fails. With `random`, its operands are random too."""
     baseline = _baseline(record, snapshot, repeat)
     try:
         with fitting():
@@ -30,7 +133,7 @@ def minimize(
             search.shrink()
             boundaries = _boundaries(search)
             case, outcome = _confirmed(search)
-            scrambled = anonymous.with_random_operands(case)
+            scrambled = with_random_operands(case)
     except UnavailableError as error:
         raise NanprobeError(f"This call cannot be made smaller, because {error}.") from None
     scrambled_outcome = _try(search, scrambled)
@@ -46,23 +149,21 @@ def minimize(
         case = _with_reference_outputs(case, only_missing_from=outcome.outputs)
     case = replace(with_outputs(case, outcome.outputs), bad_rows=outcome.bad_rows)
 
-    requests = minimized.requests_of(record, search, search.case, outcome.bad_rows)
-    size = minimized.size_of(search.case, requests)
-    finding = minimized.finding(size, boundaries, baseline.runner.name)
+    requests = _requests_of(record, search, search.case, outcome.bad_rows)
+    size = _size_of(search.case, requests)
+    finding = _finding(size, boundaries, baseline.runner.name)
     result = Minimized(
         **vars(size),
-        original=minimized.size_of(
-            search.original, minimized.requests_of(record, search, search.original, [])
-        ),
+        original=_size_of(search.original, _requests_of(record, search, search.original, [])),
         boundaries=boundaries,
         ran_on=baseline.runner.name,
         trials=search.trials,
         random_operands_fail=random_fails,
         holds_user_data=not random,
-        conclusion=f"{finding} {minimized.on_sharing(random, random_fails)}",
+        conclusion=f"{finding} {_on_sharing(random, random_fails)}",
     )
-    small = minimized.record_of(record, requests, size, result.conclusion, random)
-    return result, case, anonymous.without_identities(small) if random else small
+    small = _record_of(record, requests, size, result.conclusion, random)
+    return result, case, _without_identities(small) if random else small
 
 
 def _baseline(record: Record, snapshot: Snapshot, repeat: int) -> Baseline:
@@ -87,7 +188,7 @@ def _try(search: Search, snapshot: Snapshot) -> Outcome | None:
 
 
 def _boundaries(search: Search) -> dict[str, Shorter]:
-    """Failure need not be monotonic, so the next shorter case is run and not assumed."""
+    """Run the next shorter case for each length. It may fail too, so a pass is not assumed."""
     part, found = search.case.part, {}
     lengths: dict[str, tuple[Shorten, int]] = {
         "kv_len": (search.oldest_keys, len(part.keys or ())),
@@ -102,31 +203,58 @@ def _boundaries(search: Search) -> dict[str, Shorter]:
 
 
 def _confirmed(search: Search) -> tuple[Snapshot, Outcome]:
-    """The smallest case, run once more. It keeps only the experts that it needs."""
+    """Run the smallest case once more, with only the experts that it needs."""
     case = search.build(search.case)
     with contextlib.suppress(UnavailableError):
-        if anonymous.kept_experts(case):
-            chosen = routing.experts_of_bad_rows(case).values()
-            used = {None, *(expert for experts in chosen for expert in experts)}
-            kept = {
-                name: e for name, e in case.tensors.items() if anonymous.expert_of(name) in used
-            }
-            if (outcome := search.run(pruned := replace(case, tensors=kept))).failures:
-                return pruned, outcome
+        pruned = operation_of(case).replay.prune(case)
+        if pruned and (outcome := search.run(pruned)).failures:
+            return pruned, outcome
     if not (outcome := search.run(case)).failures:
         raise UnavailableError("it fails only now and then. Raise --repeat")
     return case, outcome
 
 
 def _with_reference_outputs(case: Snapshot, only_missing_from: dict[str, torch.Tensor]) -> Snapshot:
-    """The recorded outputs came from other operands."""
-    stale = case.with_role("output").keys() - only_missing_from.keys()
-    if not stale or case.operation == "sampler":
-        return case
+    """Replace stale outputs, which came from other operands, with the reference's."""
+    stale = case.outputs.keys() - only_missing_from.keys()
     with contextlib.suppress(UnavailableError), fitting():
+        if not stale or reference.reference_for(case).masks_are_zero:
+            return case
         rows = reference.reach(case, torch.arange(case.live_rows)).rows
         stages = reference.evaluate(case, rows)
         for name in stale & stages.keys():
             tensor = case.tensors[name].tensor
             tensor[rows, ..., : stages[name].shape[-1]] = stages[name].to(tensor.dtype)
     return case
+
+
+def with_random_operands(snapshot: Snapshot) -> Snapshot:
+    """Replace every tensor but the weights and the batch's structure. Shapes and strides stay."""
+    operation = operation_of(snapshot)
+    generator = torch.Generator().manual_seed(0)
+    tensors = {
+        name: _random(saved, generator)
+        for name, saved in snapshot.tensors.items()
+        if saved.role != Role.WEIGHT and not operation.operand(name).is_structure
+    }
+    return operation.replay.randomize(replace(snapshot, tensors=snapshot.tensors | tensors))
+
+
+def _without_identities(record: Record) -> Record:
+    requests = record.batch.requests
+    renamed = [replace(each, id=f"request-{place}") for place, each in enumerate(requests)]
+    known = record.environment
+    return replace(
+        record,
+        batch=replace(record.batch, requests=renamed),
+        environment={name: known[name] for name in _ENVIRONMENT if name in known},
+        links=[],
+    )
+
+
+def _random(saved: Saved, generator: torch.Generator) -> Saved:
+    """Fill an operand with random values. So are its gaps, which hold other operands' data."""
+    old = saved.tensor
+    length = span(old.shape, old.stride())
+    flat = torch.randn(length, generator=generator) if old.dtype in FLOATS else torch.zeros(length)
+    return replace(saved, tensor=flat.to(old.dtype).as_strided(old.shape, old.stride()))

@@ -15,16 +15,22 @@ import torch
 from safetensors.torch import save_file
 
 from nanprobe import reference
-from nanprobe.errors import NanprobeError
+from nanprobe.engines.profile import recorded_versions
+from nanprobe.errors import NanprobeError, UnavailableError
+from nanprobe.incident import Cause
 from nanprobe.incident.files import replacing
 from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Snapshot
+from nanprobe.operations.common import standalone
+from nanprobe.operations.common.call import Call, Scalar
 from nanprobe.reference import agreement
-from nanprobe.reference.base import UnavailableError
-from nanprobe.replay import launching, native
-from nanprobe.replay.native import standalone
-from nanprobe.replay.native.call import Call, Scalar
-from nanprobe.replay.native.release import recorded_versions
+from nanprobe.replay.runners import (
+    at_full_size,
+    compared_rows,
+    named_kernel,
+    prepare,
+    recorded_kernel,
+)
 
 _TEMPLATE = '''\
 """Runs {kernel} on operands that nanprobe recorded. Needs torch, safetensors and {packages}.
@@ -81,19 +87,18 @@ def operands_path(script: Path) -> Path:
 
 
 def write_script(path: Path, record: Record, snapshot: Snapshot, backend: str | None) -> None:
-    """For the kernel that was recorded, or else for `backend`. This needs neither it nor a GPU."""
+    """Write a script for `backend` or the recorded kernel. That needs neither it nor a GPU."""
     try:
-        operation = snapshot.operation
-        kernel = native.named_kernel(backend, operation) if backend else None
-        kernel = kernel or native.recorded_kernel(record, operation)
-        snapshot = launching.at_full_size(record, snapshot)[0]
-        call, rows = launching.prepare(kernel, record, snapshot)
+        kernel = named_kernel(backend, snapshot) if backend else None
+        kernel = kernel or recorded_kernel(record, snapshot)
+        snapshot = at_full_size(record, snapshot)[0]
+        call, rows = prepare(kernel, record, snapshot)
         stored = call.stored | {"judged_rows": rows}
         outputs = [name for name in ("output", "lse") if name in snapshot.tensors]
         judge: Callable[..., torch.Tensor] = call.is_bad
         check = f"{judge.__name__}(values)"
-        if record.cause == "mismatch":
-            rows = reference.reach(snapshot, launching.compared_rows(snapshot, rows)).exact
+        if record.cause == Cause.MISMATCH:
+            rows = reference.reach(snapshot, compared_rows(snapshot, rows)).exact
             stored |= {
                 "judged_rows": rows,
                 "expected": reference.evaluate(snapshot, rows)["output"],

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from nanprobe.errors import UnavailableError
 from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.reference.base import UnavailableError, fitting
-from nanprobe.replay import requests
-from nanprobe.replay.requests import Part
-from nanprobe.replay.trials import Baseline, Outcome
+from nanprobe.operations.common.reference import fitting
+from nanprobe.operations.common.rows import Part, cut, padding_of, parts_of, with_bad_row
+from nanprobe.replay.runners import Baseline, Outcome
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ Shorten = Callable[[Case, int], Case]
 
 
 class Search:
-    """`case` always failed when it was last run. A change is kept only if it fails too."""
+    """Shrinks `case` step by step. A cut is kept only if the case still fails after it."""
 
     def __init__(self, record: Record, baseline: Baseline, on_trial: Callable[[int], None]) -> None:
         self._runner, self._on_trial = baseline.runner, on_trial
@@ -39,9 +39,9 @@ class Search:
         self._snapshot = replace(baseline.snapshot, bad_rows=bad_rows)
         self._is_causal = bool(self._snapshot.scalars.get("causal", True))
         self._page_size = int(self._snapshot.scalars.get("page_size", 1))
-        parts = requests.parts_of(record, self._snapshot)
-        target = parts.index(requests.with_bad_row(parts, bad_rows))
-        self.original = self.case = Case((*parts,), target, requests.padding_of(self._snapshot))
+        parts = parts_of(record, self._snapshot)
+        target = parts.index(with_bad_row(parts, bad_rows))
+        self.original = self.case = Case((*parts,), target, padding_of(self._snapshot))
         self.trials = 0
 
     def shrink(self) -> None:
@@ -62,7 +62,7 @@ class Search:
 
     def build(self, case: Case) -> Snapshot:
         with fitting():
-            return requests.cut(self._snapshot, case.parts, case.padding)
+            return cut(self._snapshot, case.parts, case.padding)
 
     def run(self, snapshot: Snapshot) -> Outcome:
         self.trials += 1
@@ -76,7 +76,7 @@ class Search:
         return self._with_keys(case, (case.part.keys or range(0))[:count])
 
     def _newest_pages(self, case: Case, count: int) -> Case:
-        """Whole pages go, so that each key keeps its slot."""
+        """Keep a request's newest pages. Dropping whole pages leaves each key in its slot."""
         dropped = (self._pages() - count) * self._page_size
         return self._with_keys(case, (case.part.keys or range(0))[dropped:])
 
@@ -88,7 +88,7 @@ class Search:
         return case.resized(rows[-len(keys) :] if self._is_causal else rows, keys)
 
     def _drop_requests(self) -> None:
-        """All the others at once, and then in ever smaller groups."""
+        """Drop the other requests: all at once if that still fails, or else in smaller groups."""
         target = self.case.part
         size = len(self.case.parts) - 1
         while size:
@@ -111,7 +111,7 @@ class Search:
             self._search(shorten, length, failing=length - 1)
 
     def _search(self, shorten: Shorten, length: int, failing: int | None = None) -> None:
-        """Doubles from 1, then bisects. So it finds a low boundary even if there are several."""
+        """Find a short failing length. Doubling from 1, then bisecting, favours a low boundary."""
         passing, failing = 0, failing or length
         while passing + 1 < failing:
             size = min(max(2 * passing, 1), (passing + failing) // 2)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nanprobe.reports.text import printable
+from nanprobe.text import clipped
 
 _PLAIN = re.compile(r"(?!GH-\d)[A-Z0-9]+(?:['/-][A-Z0-9]+)*|\d[\d,.]*(?:e[+-]?\d+|%)?", re.I | re.A)
 _WORD = re.compile(r"\[[\d, ]+\]\S*|\S+")  # a shape counts as one
@@ -48,17 +48,11 @@ class Commands:
 Block = Prose | Bullets | Facts | Table | Commands
 
 
-def clipped(text: object, length: int) -> str:
-    """Printable, and at most that long."""
-    shown = printable(str(text)[: length + 1])
-    return shown if len(shown) <= length else shown[: length - 1] + "…"
-
-
 def spans(value: object, length: int) -> list[tuple[str, bool]]:
-    """Pieces of text, and whether each is code.
+    """Split a value into pieces of text, and say whether each is code.
 
-    All is code but ordinary words and numbers. So whatever a user wrote into a sentence, nothing
-    outside code can be read as a mention, a link or markup.
+    Everything but ordinary words and numbers is code. So nothing that a user wrote can be read as a
+    mention, a link or markup.
     """
     if type(value) is int:
         return [(f"{value:,}", False)]

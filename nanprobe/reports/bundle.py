@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from nanprobe.incident import archive, files
+from nanprobe.incident import SnapshotState, files, streams
 from nanprobe.incident.bundle import ANALYSIS, BUNDLE_VERSION, MANIFEST, Manifest
 from nanprobe.incident.snapshot_file import snapshot_pieces, snapshot_size
 from nanprobe.incident.timeline import timeline_bytes
@@ -29,7 +29,7 @@ def write_bundle(path: Path, report: Report) -> None:
         **incidents,
     }
     # A large snapshot of mostly zeros would deflate so well that no reader would trust it.
-    is_large = bool(report.snapshot and snapshot_size(report.snapshot) > archive.FREE_BYTES * 0.75)
+    is_large = bool(report.snapshot and snapshot_size(report.snapshot) > streams.FREE_BYTES * 0.75)
     # Activations hardly deflate, so a higher level only takes longer.
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as bundle:
         for name, pieces in members.items():
@@ -50,7 +50,7 @@ def _incident_files(report: Report) -> _Members:
         folder = f"incidents/{record.id if is_safe else f'unnamed.{place}'}"
         if is_origin and report.snapshot:
             members[f"{folder}/{files.SNAPSHOT}"] = snapshot_pieces(report.snapshot, record)
-        elif record.snapshot.state in ("complete", "partial"):
+        elif record.snapshot.state in (SnapshotState.COMPLETE, SnapshotState.PARTIAL):
             record = with_note(record, _LEFT_OUT)
         members[f"{folder}/{files.RECORD}"] = [record.to_json().encode()]
         if rank.timeline:

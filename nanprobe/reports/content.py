@@ -1,59 +1,42 @@
 """What a report says, section by section."""
 
 import json
+import shlex
 from collections.abc import Iterator, Sized
 
+from nanprobe.engines.profile import profile_of
+from nanprobe.incident import Cause, Role
 from nanprobe.incident.record import Record
-from nanprobe.incident.summary import describe_site
-from nanprobe.reports import replay_content
+from nanprobe.operations import kind_named
+from nanprobe.operations.summary import describe_site, kv_lengths, wording_of
 from nanprobe.reports.analysis import Operand
-from nanprobe.reports.blocks import Block, Bullets, Code, Facts, Prose, Table
+from nanprobe.reports.blocks import Block, Bullets, Code, Commands, Facts, Prose, Table
 from nanprobe.reports.report import Report
+from nanprobe.text import listed
 
-_HEADLINES = {
-    "overflow": "Overflow in",
-    "bad_input": "NaN or Inf reached",
-    "bad_weight": "A bad weight in",
-    "cache": "NaN or Inf in the KV cache of",
-    "empty_row": "No candidate token after",
-    "mismatch": "Wrong values from",
-    "manual": "A capture of",
-}
-MEANINGS = {
-    "computed": "The operands were finite, and the output was not.",
-    "overflow": "The true value is finite, but beyond the range of the dtype.",
-    "bad_input": "The fault arose before this site, in something that was not watched.",
-    "bad_weight": "A weight or scale is non-finite, or zero where it divides.",
-    "cache": "A live KV slot from an earlier step was already bad.",
-    "cache_tail": "Suspected: the live KV slots are finite, and unused ones are not.",
-    "padding_leak": "Suspected: the live inputs are finite, and padding rows are not.",
-    "empty_row": "A sampler stage left a row of logits with no token to draw.",
-    "mismatch": "Every value is finite, but an audit found them too far from the reference.",
-    "manual": "This snapshot was asked for. No fault set it off.",
-    "unknown": "What was kept cannot decide the cause.",
-}
 _NO_SNAPSHOT = "This copy of the incident has no snapshot."
 _FOR_TRIAGE_ONLY = ("host_id", "gpu_id")
+_CURES = {True: "yes", False: "no", None: "unknown"}
 
 
 def title(record: Record) -> str:
     model = record.environment.get("model")
-    headline = _HEADLINES.get(record.cause, "NaN or Inf in")
+    headline = wording_of(record).headline
     return f"{headline} {describe_site(record.origin)}" + (f", with {model}" if model else "")
 
 
 def sections(report: Report, limit: int) -> dict[str, list[Block]]:
-    """`limit` bounds the length of every list and table."""
+    """Build the report's sections. `limit` bounds the length of every list and table."""
     record = report.record
     found = {
         "Finding": _finding(record, limit),
-        "Replay": replay_content.result(report, limit),
+        "Replay": _replay(report, limit),
         "Ranks": _ranks(report, limit),
         "Environment": _environment(record, limit),
         "Batch": _batch(record, limit),
         "Operands": _operands(report, limit),
         "Events before it": _events(report, limit),
-        "How to reproduce": replay_content.recipe(report),
+        "How to reproduce": _recipe(report),
         "Not watched": _unwatched(record, limit),
     }
     return {name: blocks for name, each in found.items() if (blocks := list(each))}
@@ -108,15 +91,15 @@ def _batch(record: Record, limit: int) -> Iterator[Block]:
     )
     first = sorted(enumerate(batch.requests), key=lambda item: not item[1].affected)[:limit]
     shown = first if len(batch.requests) > 16 else sorted(first, key=lambda item: item[0])
-    chunks = batch.context_chunks[:64] if record.origin.kind.startswith("attention") else []
+    chunks = batch.context_chunks[:64] if kind_named(record.origin.kind).has_context_chunks else []
     headings = ["Place", "Request", "Phase", "Query length", "KV length", "Hit"]
     rows = [
         [place, Code(r.id), r.phase, r.query_len, r.kv_len, "yes" if r.affected else "no"]
-        + [", ".join(str(chunk.get(r.id, 0)) for chunk in chunks)] * bool(chunks)
+        + ([", ".join(str(chunk.get(r.id, 0)) for chunk in chunks)] if chunks else [])
         for place, r in shown
     ]
     if rows:
-        headings += ["Keys in each context chunk"] * bool(chunks)
+        headings += ["Keys in each context chunk"] if chunks else []
         yield Table(headings, rows, [request.affected for _, request in shown])
         yield from _more(batch.requests, limit, "requests")
 
@@ -132,7 +115,7 @@ def _operands(report: Report, limit: int) -> Iterator[Block]:
         f"The operation is {analysis.operation}, and its snapshot is {status.state}.{missing} "
         f"{notes} Shapes and strides are as the kernel got them, and count elements."
     )
-    operands = sorted(analysis.operands, key=lambda operand: operand.role == "weight")
+    operands = sorted(analysis.operands, key=lambda operand: operand.role == Role.WEIGHT)
     headings = ("Operand", "Role", "Dtype", "Shape", "Strides", "Offset", "Address mod 256", "Kept")
     yield Table(headings, [_operand(each) for each in operands[:limit]])
     yield from _more(operands, limit, "operands")
@@ -165,15 +148,12 @@ def _unwatched(record: Record, limit: int) -> Iterator[Block]:
     by_reason: dict[str, list[str]] = {}
     for gap in record.unwatched:
         by_reason.setdefault(gap.reason, []).append(gap.site)
-    lines = [
-        f"{', '.join(sites[:3])}{f' and {len(sites) - 3:,} more' * (len(sites) > 3)}: {reason}."
-        for reason, sites in by_reason.items()
-    ]
+    lines = [f"{listed(sites, 3)}: {reason}." for reason, sites in by_reason.items()]
     yield Bullets(lines[:limit]) if lines else Prose("No site of this level was left out.")
     yield from _more(lines, limit, "reasons")
     level = record.environment.get("level")
     yield Prose(
-        f"{f'The level was {level}. ' * bool(level)}What runs between two sites is seen only by "
+        f"{f'The level was {level}. ' if level else ''}What runs between two sites is seen only by "
         "its effect on the next, and values that are finite but wrong are seen only by an audit."
     )
 
@@ -185,3 +165,74 @@ def _more(items: Sized, limit: int, noun: str) -> Iterator[Block]:
 
 def _literal(value: object) -> Code:
     return Code(value if isinstance(value, str) else json.dumps(value))
+
+
+def _replay(report: Report, limit: int) -> Iterator[Block]:
+    if not report.analysis or not (replay := report.analysis.replay):
+        why = "it was turned off for this report" if report.analysis else "there is no snapshot"
+        yield Prose(f"No replay was run, because {why}.")
+        return
+    reference, kernel = replay.reference_details, replay.native_details
+    verdict, native = replay.reference.replace("_", "-"), replay.native.replace("_", " ")
+    if reference.rows:
+        verdict += f" (rows run: {reference.rows:,}; recorded bad: {reference.bad_rows:,})"
+    facts: list[tuple[str, object]] = [("Reference, in float32", verdict)]
+    if reference.first_bad_stage:
+        facts.append(("First bad stage", Code(reference.first_bad_stage)))
+    if reference.relative_error is not None:
+        facts.append(("Relative error", f"{reference.relative_error:.2g} over all finite values"))
+    if kernel.runs:
+        native += f"; it failed in {kernel.failures:,} of {kernel.runs:,} runs"
+    elif replay.native_reason:
+        native += f": {replay.native_reason}"
+    yield Prose(replay.conclusion, strong=True)
+    facts.append(("The kernel itself", native))
+    tried = replay.what_if[:limit]
+    is_decided = any(each.cures is not None for each in tried)
+    if tried and not is_decided:
+        facts.append(("What-ifs", f"undecided: {tried[0].reason}"))
+    yield Facts(facts)
+    if is_decided:
+        rows = [(Code(each.name), _CURES[each.cures], each.reason or "") for each in tried]
+        yield Table(("What if", "Cures it", "Why"), rows, [bool(each.cures) for each in tried])
+    if notes := [*reference.notes, *kernel.notes]:
+        yield Bullets(notes[:limit])
+
+
+def _recipe(report: Report) -> Iterator[Block]:
+    """Say how to reproduce the fault. No real path is named, since paths hold users' names."""
+    record = report.record
+    if report.analysis:
+        yield Prose(
+            "The saved operands run again with no model and no server. "
+            + ("They are in this report's bundle." if report.snapshot else "")
+        )
+        share = ["nanprobe report INCIDENT -o bundle.zip --tensors  # by the reporter, if asked"]
+        yield Commands(
+            [
+                *([] if report.snapshot else share),
+                "nanprobe replay bundle.zip                        # reference, kernel, what-ifs",
+                "nanprobe replay bundle.zip --script repro.py      # a script without nanprobe",
+                "nanprobe minimize bundle.zip -o small.safetensors # the smallest failing case",
+            ]
+        )
+    phases = " and ".join(sorted({request.phase for request in record.batch.affected}))
+    traffic = f" The step was {phases}, at KV length {kv_lengths(record)}." if phases else ""
+    uptime = record.environment.get("uptime_seconds")
+    if isinstance(uptime, int | float):
+        traffic += f" It was step {record.step:,}, {_duration(uptime)} after the start."
+    if serve_command := profile_of(record.environment).serve_command:
+        yield Prose(
+            f"To try it on a server, start with the options that the record shows.{traffic}"
+        )
+        audit = "NANPROBE_AUDIT=1 " if record.cause == Cause.MISMATCH else ""
+        yield Commands([f"NANPROBE=1 {audit}{shlex.join(serve_command(record.environment))}"])
+    else:
+        yield Prose(f"To see it again, run the model under nanprobe.attach.{traffic}")
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} seconds"

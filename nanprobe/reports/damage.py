@@ -12,24 +12,25 @@ from numpy.typing import NDArray
 from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.numerics.formats import FLOATS
+from nanprobe.operations import operation_of
+from nanprobe.operations.spec import Columns
 from nanprobe.reports.analysis import FINITE, INF, MASKED, NAN, Band, DamageMap
 
 _Counts = NDArray[np.int64]  # rows, then the states in this order, then cells
 _STATES = (NAN, INF, MASKED)
 _MAPS, _CANDIDATES = 2, 4
 _BANDS = 28
-_CELLS, _HEADS = 64, 128
+_CELLS = 64
+_MOST_CELLS = {Columns.FEATURES: _CELLS, Columns.HEADS: 128, Columns.VOCABULARY: 1}
 _ROWS = 1 << 14  # around the first bad one
 _PIECE = 1 << 22  # elements at a time
-_HAVE_HEADS = ("mla_prefill", "mla_decode", "merge", "attention")
-_HAVE_LOGITS = ("sampler", "logits")
 
 
 def damage_maps(record: Record, snapshot: Snapshot) -> list[DamageMap]:
-    """Of the outputs that are damaged in the bad rows, or else of the first."""
+    """Map the outputs that are damaged in the bad rows, or else the first output."""
     outputs = [
         (name, saved)
-        for name, saved in snapshot.with_role("output").items()
+        for name, saved in snapshot.outputs.items()
         if saved.tensor.dtype in FLOATS and saved.tensor.numel()
     ]
     outputs.sort(key=lambda item: item[0] != "output")
@@ -48,12 +49,14 @@ def _map(record: Record, snapshot: Snapshot, name: str, saved: Saved) -> DamageM
     start = max(0, min(first_bad - _ROWS // 2, len(tensor) - _ROWS))
     window = tensor[start : start + _ROWS]
     rows = np.arange(len(window)) + start + saved.first_row
-    unit, first, count = "columns", 0, tensor[0].numel()
-    if snapshot.operation in _HAVE_LOGITS and name not in ("logprobs", "drawn_logit"):
-        unit = "vocabulary"
-    elif snapshot.operation in _HAVE_HEADS and tensor.dim() == (2 if name == "lse" else 3):
-        unit, first, count = "heads", saved.head or 0, tensor.shape[1]
-    cells = {"vocabulary": 1, "columns": min(count, _CELLS), "heads": min(count, _HEADS)}[unit]
+    operand = operation_of(snapshot).operand(name)
+    unit = operand.columns or operation_of(snapshot).columns
+    first, count = 0, tensor[0].numel()
+    if unit is Columns.HEADS and tensor.dim() == (2 if operand.is_lse else 3):
+        first, count = saved.head or 0, tensor.shape[1]
+    elif unit is Columns.HEADS:
+        unit = Columns.FEATURES
+    cells = min(count, _MOST_CELLS[unit])
     edges = np.arange(cells + 1) * count // cells * (tensor[0].numel() // count)
     counts = _count(window, edges, masked=saved.masked)
     padding, blamed = rows >= snapshot.live_rows, np.isin(rows, snapshot.bad_rows)
@@ -63,7 +66,9 @@ def _map(record: Record, snapshot: Snapshot, name: str, saved: Saved) -> DamageM
     for low, high in itertools.pairwise(_cuts(padding, blamed, looks, owners)):
         total, sizes = counts[low:high].sum(0), np.diff(edges) * (high - low)
         text = (
-            _sorted_cells(total[:, 0], sizes[0]) if unit == "vocabulary" else _cells(total, sizes)
+            _sorted_cells(total[:, 0], sizes[0])
+            if unit is Columns.VOCABULARY
+            else _cells(total, sizes)
         )
         owner = int(owners[low]) if owners[low] == owners[high - 1] >= 0 else None
         flags = bool(padding[low]), bool(blamed[low:high].any())
@@ -88,10 +93,11 @@ def _count(tensor: torch.Tensor, edges: NDArray[np.int64], *, masked: bool) -> _
 
 
 def _owners(record: Record, snapshot: Snapshot, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each row's request, or -1. Logits, and rows that were sent to other ranks, are no tokens."""
+    """Find each row's request. It is -1 for rows that are not the batch's tokens."""
     requests, unknown = record.batch.requests, np.full(len(rows), -1)
     ends = np.cumsum([max(request.query_len, 0) for request in requests], dtype=np.float64)
-    if not requests or snapshot.operation in _HAVE_LOGITS or snapshot.scalars.get("combines_ranks"):
+    are_tokens = operation_of(snapshot).rows_are_tokens
+    if not requests or not are_tokens or snapshot.scalars.get("combines_ranks"):
         return unknown
     places = np.searchsorted(ends, np.array(snapshot.bad_rows) + snapshot.row_base, "right")
     if not all(place < len(requests) and requests[place].affected for place in set(places)):
@@ -101,7 +107,7 @@ def _owners(record: Record, snapshot: Snapshot, rows: NDArray[np.int64]) -> NDAr
 
 
 def _cuts(*traits: NDArray[np.generic]) -> list[int]:
-    """Where bands begin. The last traits are given up first, until few enough are left."""
+    """Split rows into bands by their traits. Drop the last traits until there are few enough."""
     count = len(traits[0])
     changes = [
         set(
@@ -130,7 +136,7 @@ def _cells(counts: _Counts, sizes: NDArray[np.int64]) -> str:
 
 
 def _sorted_cells(counts: _Counts, size: int) -> str:
-    """Only each state's share, since a column of logits is a token id."""
+    """Show only each state's share of a row, since a column of logits is a token id."""
     amounts = dict(zip("".join(_STATES).upper(), counts.tolist(), strict=True))
     amounts[FINITE] = int(size) - sum(amounts.values())
     widths = {state: max(1, _CELLS * n // int(size)) for state, n in amounts.items() if n}

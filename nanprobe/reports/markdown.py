@@ -4,20 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 import nanprobe
-from nanprobe.incident.summary import summarize
+from nanprobe.operations.summary import summarize, wording_of
 from nanprobe.reports import content
-from nanprobe.reports.blocks import (
-    Block,
-    Bullets,
-    Code,
-    Commands,
-    Facts,
-    Prose,
-    Table,
-    clipped,
-    spans,
-)
+from nanprobe.reports.blocks import Block, Bullets, Code, Commands, Facts, Prose, Table, spans
 from nanprobe.reports.report import Report
+from nanprobe.text import clipped
 
 GITHUB_LIMIT = 65_536
 # Rows in a table, and characters in a text. The last fits whatever the record holds.
@@ -36,7 +27,7 @@ def _document(report: Report, rows: int, length: int) -> Iterator[str]:
     record = report.record
     yield f"# {_inline(content.title(record), min(length, 250))}"
     yield _inline(summarize(record), length)
-    meaning = content.MEANINGS.get(record.cause, "")
+    meaning = wording_of(record).meaning
     yield f"**Cause:** {_inline(Code(record.cause), length)}. {meaning}".rstrip()
     for heading, blocks in content.sections(report, rows).items():
         yield f"## {heading}"
@@ -50,7 +41,7 @@ def _document(report: Report, rows: int, length: int) -> Iterator[str]:
 def _block(block: Block, length: int) -> str:
     match block:
         case Prose(text, strong):
-            return "> " * strong + _inline(text, length)
+            return ("> " if strong else "") + _inline(text, length)
         case Bullets(items):
             return "\n".join(f"- {_inline(item, length)}" for item in items)
         case Facts(pairs):
@@ -81,7 +72,7 @@ def _inline(value: object, length: int, *, in_table: bool = False) -> str:
 
 
 def _code(text: str) -> str:
-    """GitHub makes no mention, link or emoji of what is in a code span."""
+    """Wrap text in a code span, where GitHub makes no mention, link or emoji of it."""
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
-    gap = " " * (len(fence) > 1 or text != text.strip())
+    gap = " " if len(fence) > 1 or text != text.strip() else ""
     return f"{fence}{gap}{text}{gap}{fence}"

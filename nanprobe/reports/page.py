@@ -4,14 +4,15 @@ import jinja2
 from markupsafe import Markup
 
 import nanprobe
-from nanprobe.incident.summary import kv_lengths, summarize
+from nanprobe.operations.summary import kv_lengths, summarize, wording_of
 from nanprobe.reports import content
-from nanprobe.reports.blocks import clipped, spans
+from nanprobe.reports.blocks import spans
 from nanprobe.reports.figures.batch import batch_figure
 from nanprobe.reports.figures.damage import damage_figures
 from nanprobe.reports.figures.peaks import peaks_figure
 from nanprobe.reports.figures.ranks import ranks_figure
 from nanprobe.reports.report import Report
+from nanprobe.text import clipped
 
 _ROWS = 1024
 _LENGTH = 2000
@@ -32,7 +33,7 @@ def render_page(report: Report) -> str:
         record=record,
         title=content.title(record),
         summary=summarize(record),
-        meaning=content.MEANINGS.get(record.cause, ""),
+        meaning=wording_of(record).meaning,
         tiles=_tiles(report),
         sections=content.sections(report, _ROWS),
         peaks=peaks_figure(record, report.timeline),

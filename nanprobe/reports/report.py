@@ -5,21 +5,21 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from nanprobe.incident.archive import open_anywhere
 from nanprobe.incident.bundle import BUNDLE_VERSION, read_versioned
 from nanprobe.incident.decoding import decode
+from nanprobe.incident.ranks import Event
 from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.incident.store import Incident
+from nanprobe.incident.streams import open_anywhere
 from nanprobe.incident.timeline import Timeline, read_timeline
 from nanprobe.numerics.formats import dtype_name
+from nanprobe.operations import operation_of
 from nanprobe.replay import replay
-from nanprobe.reports import vocabulary
 from nanprobe.reports.analysis import Analysis, Operand, Replayed
 from nanprobe.reports.damage import damage_maps
 from nanprobe.reports.redaction import Redactor
-from nanprobe.triage.ranks import Event
 
 Progress = Callable[[int, int | None], None]
 
@@ -49,7 +49,7 @@ class Report:
 def gather(
     event: Event, replaying: Progress | None, *, every_timeline: bool = False, tensors: bool = False
 ) -> Report:
-    """With no `replaying` to tell of its progress, there is no replay."""
+    """Collect and redact a report's data. It replays only if given `replaying` for progress."""
     origin, members = event.origin, event.members
     timelines = [
         read_timeline(each.timeline_path)
@@ -68,15 +68,16 @@ def gather(
     analysis = redactor.value(_analyse(origin, snapshot, replaying))
     if not (tensors and snapshot):
         return Report(ranks, analysis)
-    if snapshot.operation == "sampler":
-        snapshot = vocabulary.shuffle_vocabulary(snapshot)
-        ranks[0] = replace(ranks[0], record=with_note(ranks[0].record, vocabulary.SHUFFLED))
+    hooks = operation_of(snapshot).replay
+    if hooks.redact:
+        snapshot = hooks.redact(snapshot)
+        ranks[0] = replace(ranks[0], record=with_note(ranks[0].record, hooks.redaction_note))
     words = {key: redactor.value(getattr(snapshot, key)) for key in ("scalars", "omitted")}
     return Report(ranks, analysis, replace(snapshot, **words))
 
 
 def with_note(record: Record, note: str) -> Record:
-    """On its snapshot, and only once, however often it is bundled."""
+    """Add a note to a record's snapshot, unless an earlier bundling already has."""
     notes = [each for each in record.snapshot.notes if each != note]
     return replace(record, snapshot=replace(record.snapshot, notes=[*notes, note]))
 

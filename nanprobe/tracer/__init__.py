@@ -1,1 +1,1 @@
-"""Sites, steps, forward hooks and the background writer. Knows no engine."""
+"""Follows a worker's steps, and turns hits into incidents. It hooks no engine itself."""

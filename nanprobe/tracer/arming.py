@@ -1,8 +1,8 @@
-"""Decides when the arena is offered again, and to which sites.
+"""Decides when the arena is armed again, and which sites may take it.
 
-One program copies the operands while every rank waits, so snapshots are rationed. The writer
-only reports here. The serving thread acts on it between steps: an arena re-armed in mid-step
-would go to a victim.
+One program copies the operands while every rank waits, so snapshots are rationed. The writer only
+reports here, and the serving thread acts between steps. An arena that was armed in the middle of a
+step would go to a site that only received the NaN.
 """
 
 from collections import deque
@@ -25,13 +25,13 @@ class Arming:
         self._streaks: dict[int, tuple[int, float]] = {}  # repeats in a row, and the last's time
 
     def drained(self, generation: int, repeating_site: int | None = None) -> None:
-        """For any thread, in any order. Name the site if its snapshot told nothing new."""
+        """Note, from any thread, that the arena was read. Name the site if it was only a repeat."""
         if repeating_site is not None:
             self._repeating.append(repeating_site)
         self._reports.append(generation)
 
     def generation(self, now: float) -> int:
-        """The generation to arm in the next step."""
+        """Choose the generation of the arena to arm in the next step."""
         while self._reports:
             self._drained = max(self._drained, self._reports.popleft())
         if self._drained == self._armed and now >= self._paid_until - (_BURST - 2) * self._interval:
@@ -41,11 +41,11 @@ class Arming:
 
     @property
     def has_mutes(self) -> bool:
-        """If not, `mute_changes` has nothing to say."""
+        """Whether any site is muted, or about to be. If not, skip `mute_changes`."""
         return bool(self._repeating or self._muted_until)
 
     def mute_changes(self, now: float) -> Iterator[tuple[int, bool]]:
-        """Mutes lapse, ever more slowly, so a new cause at a noisy site is found in the end."""
+        """Yield sites to mute or unmute. Every mute ends, so a new cause there is still found."""
         while self._repeating:
             site = self._repeating.popleft()
             streak, latest = self._streaks.get(site, (0, now))

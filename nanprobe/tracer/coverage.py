@@ -1,5 +1,6 @@
-"""Knows what is not watched, so that silence is never taken for health."""
+"""Knows which sites and which steps are not watched, so that silence is never taken for health."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,13 +8,17 @@ from numpy.typing import NDArray
 
 from nanprobe.errors import log
 from nanprobe.incident.record import Unwatched
+from nanprobe.text import listed
+from nanprobe.tracer.history import History
 from nanprobe.tracer.site import Site
 
 _LISTED = 4
+# Longer than a usual scrape interval, so that a fault that comes and goes shows in the metrics.
+BLIND_SECONDS = 60.0
 
 
 class Coverage:
-    """Every launch notes in the ledger that it ran, and every step's notes are checked."""
+    """Tracks the unwatched sites, from the note that each probe leaves in the ledger."""
 
     def __init__(self, sites: Sequence[Site], gaps: Sequence[Unwatched]) -> None:
         self._groups: dict[str, list[int]] = {}
@@ -39,7 +44,7 @@ class Coverage:
             _announce([gap])
 
     def check(self, orders: NDArray[np.int64], step: int | None) -> None:
-        """A site that was silent once stays listed: it may be blind for one batch shape only."""
+        """List the sites that did not run, for good: they may miss only one batch shape."""
         ran = orders > 0
         if (pattern := ran.tobytes()) in self._patterns:
             return
@@ -61,5 +66,25 @@ def _announce(gaps: Sequence[Unwatched]) -> None:
     for gap in gaps:
         by_reason.setdefault(gap.reason, []).append(gap.site)
     for reason, names in by_reason.items():
-        more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-        log.warning("nanprobe: not watching %s%s: %s.", ", ".join(names[:_LISTED]), more, reason)
+        log.warning("nanprobe: not watching %s: %s.", listed(names, _LISTED), reason)
+
+
+class MissedSteps:
+    """Tracks whether the worker is blind. One missed step starts that, and a traced one ends it."""
+
+    def __init__(self, history: History) -> None:
+        self.is_blind = False
+        self._history, self._latest = history, 0.0
+
+    def miss(self, step: int, reason: str) -> None:
+        self._latest = time.monotonic()
+        if not self.is_blind:
+            self.is_blind = True
+            self._history.add_event(step, "blind", reason)
+            log.error("nanprobe: this worker is blind: %s. The model runs on.", reason)
+
+    def see(self, step: int) -> None:
+        if self.is_blind and time.monotonic() - self._latest >= BLIND_SECONDS:
+            self.is_blind = False
+            self._history.add_event(step, "sees_again")
+            log.warning("nanprobe: this worker sees again, and has missed no step for a minute.")

@@ -21,7 +21,7 @@ _Event = tuple[int, float, str, str]
 
 
 @dataclass(frozen=True)
-class Past:
+class FrozenHistory:
     """History as it stood at one moment."""
 
     entries: tuple[_Entry, ...]
@@ -74,8 +74,8 @@ class History:
     def add_warning(self, step: Step, name: str, detail: str) -> None:
         self._warnings.append((step.number, step.time, name, detail))
 
-    def freeze(self) -> Past:
-        return Past(tuple(self._entries), tuple(self._events) + tuple(self._warnings))
+    def freeze(self) -> FrozenHistory:
+        return FrozenHistory(tuple(self._entries), tuple(self._events) + tuple(self._warnings))
 
 
 def _table(names: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:

@@ -8,9 +8,15 @@ from dataclasses import replace
 
 from nanprobe.errors import log
 from nanprobe.incident.orders import Orders, read_orders
-from nanprobe.incident.workers import HEARTBEAT_SECONDS, Worker, worker_path, write_worker
+from nanprobe.incident.workers import (
+    HEARTBEAT_SECONDS,
+    Worker,
+    WorkerState,
+    worker_path,
+    write_worker,
+)
 from nanprobe.settings import Settings
-from nanprobe.tracer import folder
+from nanprobe.tracer.storage import folder
 from nanprobe.tracer.threads import DiskWatch, start_thread
 
 _POLL_SECONDS = 0.25
@@ -26,7 +32,7 @@ class Monitor:
         news: Callable[[], object] = lambda: None,
         obey: Callable[[Orders], None] = lambda _: None,
     ) -> None:
-        """`news` is cheap to call. When its value changes, the heartbeat comes at once."""
+        """Start the thread. It polls `news`, and writes a heartbeat at once when that changes."""
         self._settings, self._watch = settings, watch
         self._describe, self._news, self._obey = describe, news, obey
         self._stop, self._leaves_heartbeat = threading.Event(), True
@@ -47,7 +53,7 @@ class Monitor:
             self._stop.wait(_POLL_SECONDS)
         with contextlib.suppress(OSError):
             if self._leaves_heartbeat:  # triage still wants its healthy traffic
-                self._beat(replace(self._describe(), state="stopped"))
+                self._beat(replace(self._describe(), state=WorkerState.STOPPED))
             else:
                 (path := worker_path(self._settings.dir, self._describe().id)).unlink()
                 path.parent.rmdir()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,41 +11,47 @@ from nanprobe.device import layout, ops
 from nanprobe.device.ledger import Buffers
 from nanprobe.device.operands import OperandTable
 from nanprobe.incident.snapshot import Snapshot
+from nanprobe.operations.spec import Operation
 
 if TYPE_CHECKING:
     from nanprobe.tracer.step import StepBatch
 
 Weights = Callable[[Snapshot], Mapping[str, torch.Tensor]]
+_AS_IN_OPERATION = OperandTable(())
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d+)(?:\.|$)")
 
 
 def layer_index(path: str) -> int | None:
-    """The decoder layer that a module's path lies in."""
+    """Find the number of the decoder layer in a module's path."""
     return int(match[1]) if (match := _LAYER.search(path)) else None
 
 
 @dataclass(eq=False)
 class Site:
-    """Only numbers live on the device. The names, and all that never changes, stay here."""
+    """One watched call. The device knows it only by its index, and all else is kept here.
+
+    Give everything when you make it. Only what the engine decides anew in each call, such as a
+    scale or the page size, is set later, just before `probe`.
+    """
 
     name: str
-    kind: str
+    operation: Operation
     backend: str
-    operation: str  # names the reference
-    operands: OperandTable
-    space: int = layout.TOKENS
-    scalars: dict[str, Any] = field(default_factory=dict)  # the same at every call
-    step_scalars: "Callable[[StepBatch], dict[str, Any]] | None" = None  # override those
-    value_names: tuple[str, ...] = ()  # of the integers that differ from call to call
-    # The parameters that the bad rows used. The writer reads them, after the fault.
-    weights: Weights | None = None
-    # Finds a more exact origin in a snapshot.
-    refine: "Callable[[Snapshot], tuple[Site, Snapshot]] | None" = None
-    # A request whose cache is poisoned is bad here at every later step, and that is not news.
+    _: KW_ONLY
+    kind: str = ""  # if it is not the operation's own
+    operands: OperandTable = _AS_IN_OPERATION
+    space: int = layout.TOKENS  # what its rows are
+    scalars: dict[str, Any] = field(default_factory=dict)  # the call's arguments, for a snapshot
+    step_scalars: "Callable[[StepBatch], dict[str, Any]] | None" = None  # these override them
+    value_names: tuple[str, ...] = ()  # for the `values` of `probe`, which differ between calls
+    weights: Weights | None = None  # names the weights to save. It is called after a hit
+    # Looks into a snapshot, and returns a more exact site or a tidier snapshot.
+    refine: "Callable[[Site, Snapshot], tuple[Site, Snapshot]] | None" = None
+    # It reads the KV cache, so a request that was hit goes bad here again at every later step.
     expects_poison: bool = False
     # In every step, some site of each group must run. None for a site that may be skipped.
     group: str | None = None
-    scans_output: bool = True  # False if some calls leave none to scan. It is then never clean
+    scans_output: bool = True  # if not, it is never named as the last clean site
     unkept: tuple[str, ...] = ()  # operands that the call reads, and no snapshot can hold
     writer: "Site | None" = None  # the write to the KV cache that comes just before this call
     model: str = "target"
@@ -54,9 +60,19 @@ class Site:
     index: int = -1
     _buffers: Buffers | None = None
 
+    def __post_init__(self) -> None:
+        self.kind = self.kind or self.operation.kind.name
+        if self.operands is _AS_IN_OPERATION:
+            self.operands = OperandTable(self.operation.operands)
+
     def bind(self, index: int, buffers: Buffers | None) -> None:
-        """Until it has buffers, a site does nothing."""
+        """Give the site its place in the ledger. Without buffers, it does nothing."""
         self.index, self._buffers = index, buffers
+
+    def ignore_rows(self, start: int, stop: int) -> None:
+        """Keep these rows out of this step's scans, at every site that has the same row space."""
+        if self._buffers is not None:
+            self._buffers.mark(self.space, start, stop, layout.MARK_IGNORED)
 
     def probe(
         self,
@@ -64,7 +80,7 @@ class Site:
         row_base: int = 0,
         values: Sequence[int] = (),
     ) -> None:
-        """List outputs first. With no tensors, this only shows that the site runs.
+        """Scan these operands, outputs first. With none, only note that the site ran.
 
         torch.compile traces this, so it must stay free of side effects and of tensor values.
         """

@@ -14,6 +14,7 @@ from nanprobe.incident.record import Batch, Request
 from nanprobe.tracer.site import Site
 
 Integers = NDArray[np.integer[Any]]
+Likeness = tuple[int, int]  # all that the ledger can tell apart: a site, and a hit's flags
 _LONGEST_ID = 256
 
 
@@ -56,7 +57,7 @@ class StepBatch:
         return [starts.item(-1) for starts in self.row_starts]
 
     def requests_of(self, space: int, rows: Integers, row_count: int) -> list[int]:
-        """The places of the requests that own some rows of a tensor with `row_count` of them."""
+        """Find the batch indices of the requests that own these rows, of `row_count` in all."""
         count = len(self.request_ids)
         owners: Integers
         if self.row_starts is not None:
@@ -91,7 +92,7 @@ class StepBatch:
 
 @dataclass(frozen=True)
 class Ticket:
-    """Asks the first of some sites that runs for a copy of its operands."""
+    """A request that the first of some sites to run copy its operands to the arena."""
 
     number: int
     tokens: dict[int, str | None]  # for each site, that of a capture's order; None for the audit
@@ -123,13 +124,22 @@ class Hit:
     site_words: NDArray[np.int64]  # the step's, for every site
 
     @property
+    def likeness(self) -> Likeness:
+        return self.site.index, self.ledger.flags
+
+    @property
+    def has_operands(self) -> bool:
+        """Whether the arena was free, so that the probe copied the operands into it."""
+        return bool(self.ledger.generation)
+
+    @property
     def bad_input(self) -> bool:
         return bool(self.ledger.flags & layout.BAD_INPUT)
 
 
 @dataclass(frozen=True)
-class Borrowed:
-    """A healthy call that spent a ticket, and lies in the arena until a hit needs that."""
+class HealthyCall:
+    """A healthy call that spent a ticket. It lies in the arena until a hit overwrites it."""
 
     step: Step
     ticket: int
@@ -140,7 +150,7 @@ class Borrowed:
 
 
 @dataclass(frozen=True)
-class Hazard:
+class BadNullBlock:
     """The null block, which unused block-table entries point at, went bad in a step."""
 
     step: Step
@@ -149,7 +159,7 @@ class Hazard:
 
 
 def _shortened(name: str) -> str:
-    """Clients choose their ids, and must not be able to make a record too large to read."""
+    """Shorten a request id, so that a client cannot make a record too large to read."""
     return name if len(name) <= _LONGEST_ID else f"{name[: _LONGEST_ID - 35]}...{name[-32:]}"
 
 
@@ -158,7 +168,7 @@ def timestamp(seconds: float) -> str:
 
 
 def in_launch_order(sites: Sequence[Site], orders: NDArray[np.int64]) -> list[Site]:
-    """The sites that ran in a step."""
+    """List the sites that ran in a step, in order."""
     return sorted(
         (site for site in sites if orders[site.index]), key=lambda site: orders[site.index]
     )

@@ -1,6 +1,7 @@
-"""Background threads that outlive their own failures, and a watch on those that use the disk."""
+"""Keeps background threads from dying, from holding the GIL and from flooding the log."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,10 +11,14 @@ from nanprobe.errors import log, log_failure
 
 _REVIVAL_SECONDS = 0.5
 _HUNG_SECONDS = 30.0
+_SWITCH_SECONDS = 0.001  # Python's default lets a thread keep the GIL for 5 ms after it is wanted
+
+_gil_lock = threading.Lock()
+_holders, _before = 0, 0.0
 
 
 def start_thread(name: str, run: Callable[[], None]) -> threading.Thread:
-    """`run` is called again whenever it raises. A daemon, so it never keeps the server alive."""
+    """Start a daemon thread that calls `run`, and calls it again whenever it raises."""
 
     def supervise() -> None:
         while True:
@@ -29,7 +34,7 @@ def start_thread(name: str, run: Callable[[], None]) -> threading.Thread:
 
 
 class DiskWatch:
-    """A thread that is stuck in the kernel cannot say so. One that never opens a file can."""
+    """Notices a hung disk, from a thread that opens no file. The stuck one cannot say so."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -54,3 +59,45 @@ class DiskWatch:
                 _HUNG_SECONDS,
             )
         self._is_reported = is_hung
+
+
+@contextlib.contextmanager
+def short_gil_turns() -> Iterator[None]:
+    """Shorten the GIL's switch interval. It is process-wide, so the last to leave restores it."""
+    global _holders, _before
+    with _gil_lock:
+        _holders += 1
+        if (current := sys.getswitchinterval()) > _SWITCH_SECONDS:
+            _before = current
+            sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        with _gil_lock:
+            _holders -= 1
+            if not _holders and _before:
+                if sys.getswitchinterval() == _SWITCH_SECONDS:  # or the host has set its own since
+                    # Python rounds down to microseconds.
+                    sys.setswitchinterval(_before + 1e-7)
+                _before = 0.0
+
+
+class LogBudget:
+    """Rate-limits one thread's log: a burst of lines, and then one in each interval."""
+
+    def __init__(self, burst: int, interval: float) -> None:
+        self._burst, self._interval = burst, interval
+        self._paid_until = float("-inf")
+        self._held_back = 0
+
+    def log(self, level: int, line: str) -> None:
+        now = time.monotonic()
+        if self._paid_until - now > (self._burst - 1) * self._interval:
+            self._held_back += 1
+            return
+        self._paid_until = max(self._paid_until, now) + self._interval
+        more = (
+            f"({self._held_back} lines were left out before this one.) " if self._held_back else ""
+        )
+        self._held_back = 0
+        log.log(level, "nanprobe: %s%s", more, line)

@@ -1,45 +1,60 @@
-"""The tracer: what the serving thread calls. Between `begin` and `end` it never waits."""
+"""The tracer: the calls that the serving thread makes, and the background threads behind them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from nanprobe.device import layout
 from nanprobe.device.ledger import UNLIMITED, Buffers, site_words
-from nanprobe.device.link import Link
+from nanprobe.device.link import HostLink
 from nanprobe.device.selftest import self_test
-from nanprobe.errors import NanprobeError
+from nanprobe.errors import NanprobeError, log
+from nanprobe.incident.orders import Orders
 from nanprobe.incident.record import Unwatched
+from nanprobe.incident.workers import Worker, WorkerState
 from nanprobe.settings import Settings
-from nanprobe.tracer.background import Background
+from nanprobe.tracer.arming import Arming
+from nanprobe.tracer.coverage import Coverage, MissedSteps
+from nanprobe.tracer.healthy.copies import HealthyCopies
+from nanprobe.tracer.history import History
 from nanprobe.tracer.identity import Identity
-from nanprobe.tracer.readback import Page
+from nanprobe.tracer.monitor import Monitor
+from nanprobe.tracer.readback.reader import ExposureCounter, LedgerReader
+from nanprobe.tracer.readback.ring import LedgerRing, Page
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import Step, StepBatch, Ticket
+from nanprobe.tracer.storage.outbox import Outbox
+from nanprobe.tracer.threads import DiskWatch
+from nanprobe.tracer.writer.incidents import IncidentWriter
+from nanprobe.tracer.writer.snapshots import SnapshotReader
+from nanprobe.tracer.writer.thread import WriterThread
 
 _NO_ROWS, _PAUSED = [0] * layout.SPACES, [layout.PAUSED] * layout.SPACES
 
 
 class Tracer:
-    """Until the first `begin` no row is live, so profiling, warm-up and capture raise nothing."""
+    """Traces one worker. No row is live before the first `begin`, so warm-up raises nothing."""
 
     def __init__(
         self,
         settings: Settings,
-        link: Link,
+        link: HostLink,
         sites: Sequence[Site],
         rows: Sequence[int],
         identity: Identity,
         gaps: Sequence[Unwatched] = (),
     ) -> None:
-        """`rows` is the most rows in each row space. That of DRAFT is also the most requests."""
+        """Start tracing. `rows` has each row space's size. DRAFT's also bounds the requests."""
         self_test(link, settings.kernels)
         self.sites, self._link = sites, link
         self._buffers = _allocate(settings, link.device, len(sites), rows)
         for index, site in enumerate(sites):
             site.bind(index, self._buffers)
+            site.operation.load()
         self._steps = 0
         self._open: tuple[Step, Page] | None = None
         self._has_begun = False  # since the last `confirm_step`
@@ -54,12 +69,12 @@ class Tracer:
 
     @property
     def incidents(self) -> list[Path]:
-        return list(self.background.shelf.folders)
+        return list(self.background.outbox.folders)
 
     def begin(
         self, batch: StepBatch, mapped_blocks: int = UNLIMITED, kv_lens: torch.Tensor | None = None
     ) -> None:
-        """Call before each real forward, on the compute stream.
+        """Open a step. Call it before each real forward, on the compute stream.
 
         Give `kv_lens`, as int32 on the device, if the batch's are only an upper bound.
         """
@@ -68,33 +83,35 @@ class Tracer:
         if not (opened := self._open_step(batch)):
             self._has_begun = self._is_paused
             return
-        (step, page), background, now = opened, self.background, time.monotonic()
+        (step, page) = opened
+        background = self.background
+        now = time.monotonic()
         generation = background.arming.generation(now)
-        step.ticket = background.borrowing.tickets.current
+        step.ticket = background.healthy.tickets.current
         if step.ticket or background.arming.has_mutes:
             self._update_flags(step.ticket, page, now)
         ticket = step.ticket.number if step.ticket else 0
         self._buffers.begin(self._steps, generation, batch.live_rows(), mapped_blocks, ticket)
-        if poisoned := background.examiner.finder.poisoned_rows(batch):
+        if poisoned := background.reader.finder.poisoned_rows(batch):
             self._buffers.mark_poisoned(poisoned, page.tensor, page.words)
         if kv_lens is not None:
             self._readback.send_lengths(step, page, kv_lens)
         self._has_begun = True
 
     def confirm_step(self) -> None:
-        """Call after each real forward, from a hook that shares nothing with that of `begin`."""
+        """Check that `begin` ran. Call it after each real forward, from an independent hook."""
         if not self._has_begun:
             self.background.missed.miss(self._steps, "a forward ran, and no step was opened for it")
         self._has_begun = False
 
     def idle(self, purpose: str = "dummy") -> None:
-        """Call before a forward that serves no request. Only its cache writes are watched."""
+        """Open a step for a forward that serves no request. Only its cache writes are watched."""
         self.end()
         if self._open_step(StepBatch.empty(purpose)):
             self._buffers.begin(self._steps, 0, _NO_ROWS)
 
     def end(self) -> None:
-        """Call after the step's last probe. Does nothing if no step is open."""
+        """Close the open step, if there is one. Call it after the step's last probe."""
         if self._open:
             sent, self._open = self._open, None
             try:
@@ -116,7 +133,7 @@ class Tracer:
         return self._open
 
     def _update_flags(self, ticket: Ticket | None, page: Page, now: float) -> None:
-        """Without a ticket no site is wanted, so the last one's flags may stay."""
+        """Send the sites' flags if they changed. With no ticket, old wanted flags may stay."""
         has_changed = ticket is not None and ticket is not self._ticket
         for site, is_muted in self.background.arming.mute_changes(now):
             (self._muted.add if is_muted else self._muted.discard)(site)
@@ -176,3 +193,113 @@ def _allocate(settings: Settings, device: torch.device, sites: int, rows: Sequen
             f"the arena of {settings.arena_size >> 20} MiB cannot be allocated on {device.type}. "
             f"Lower the setting arena_size. ({str(error).partition(chr(10))[0]})"
         ) from None
+
+
+class Background:
+    def __init__(
+        self,
+        settings: Settings,
+        link: HostLink,
+        buffers: Buffers,
+        sites: Sequence[Site],
+        rows: Sequence[int],
+        identity: Identity,
+        gaps: Sequence[Unwatched],
+        steps: Callable[[], int],
+    ) -> None:
+        self.is_ready = self.is_paused = False
+        self._settings, self._sites, self._identity, self._steps = settings, sites, identity, steps
+        self.coverage = Coverage(sites, gaps)
+        self.history = History(settings.timeline_steps)
+        self.missed = MissedSteps(self.history)
+        self.arming = Arming(settings.snapshot_interval)
+        self._exposure, self._watch = ExposureCounter(), DiskWatch(settings.dir)
+        self.outbox = Outbox(settings.dir, settings.disk_quota, self._watch)
+        snapshots = SnapshotReader(buffers, link, self.arming)
+        self._incidents = IncidentWriter(
+            sites,
+            identity,
+            snapshots=snapshots,
+            outbox=self.outbox,
+            unwatched=self.coverage.unwatched,
+            exposure=self._exposure.table,
+        )
+        self.writer = writer = WriterThread(self._incidents, self.outbox, link, self.arming)
+        self.healthy = HealthyCopies(settings, sites, snapshots, writer, self._incidents)
+        self.reader = LedgerReader(
+            sites, self.history, self.coverage, self._exposure, self.arming, writer, self.healthy
+        )
+        self.readback = LedgerRing(link, buffers.ledger, rows[layout.DRAFT], self._read, self._tick)
+        self._monitor = Monitor(settings, self._watch, self.describe, self._news, self._obey)
+
+    def flush(self, timeout: float) -> None:
+        """Wait until every step that was sent is read, and its incidents are on disk."""
+        deadline = time.monotonic() + timeout
+        # The device gets only half, so that one that hangs leaves time for what is known.
+        arrived = self.readback.wait(timeout / 2, then=self.reader.digest)
+        written = self.writer.wait(deadline - time.monotonic())
+        if auditor := self.healthy.auditor:
+            auditor.wait(deadline - time.monotonic())
+            written = self.writer.wait(deadline - time.monotonic()) or written
+        if not (arrived and written):
+            log.warning("nanprobe: gave up waiting for the device or the disk after %g s.", timeout)
+
+    def close(self, *, leaves_heartbeat: bool) -> None:
+        self.readback.close()
+        self.writer.close()
+        if auditor := self.healthy.auditor:
+            auditor.close()
+        self._monitor.close(leaves_heartbeat=leaves_heartbeat)
+
+    def describe(self) -> Worker:
+        auditor = self.healthy.auditor
+        return self._identity.as_worker(
+            self._settings,
+            self._state(),
+            steps=self._steps(),
+            exposure=self._exposure.table(),
+            sites=len(self._sites),
+            unwatched=len(self.coverage.unwatched()),
+            incidents=dict(self._incidents.causes),
+            repeats=self._incidents.repeats,
+            unwritten=self.outbox.unwritten,
+            is_writing=self.writer.is_writing,
+            warnings=dict(self.reader.warnings.counts),
+            audit=auditor.figures if auditor else None,
+            answers=self.healthy.tickets.answers,
+        )
+
+    def _read(self, step: Step, page: NDArray[np.int64]) -> None:
+        try:
+            self.reader.consume(step, page)
+        except Exception:
+            self.missed.miss(step.number, "a step's ledger could not be examined")
+            raise
+        if step.batch.purpose == "serving":
+            self.missed.see(step.number)
+
+    def _state(self) -> str:
+        if self.missed.is_blind:  # also if the end of warm-up was never seen
+            return WorkerState.BLIND
+        if not self.is_ready:
+            return WorkerState.STARTING
+        if self.readback.is_device_dead or self.coverage.is_blind:
+            return WorkerState.BLIND
+        return WorkerState.PAUSED if self.is_paused else WorkerState.ARMED
+
+    def _news(self) -> object:
+        incidents = len(self.outbox.folders), self.outbox.unwritten, self.writer.is_writing
+        return self._state(), incidents, self.healthy.tickets.answers
+
+    def _obey(self, orders: Orders) -> None:
+        if orders.is_paused != self.is_paused:
+            self.is_paused = orders.is_paused
+            self.history.add_event(self._steps(), "pause" if self.is_paused else "resume")
+            line = "is paused, and sees nothing until nanprobe resume"
+            log.warning("nanprobe: tracing %s.", line if self.is_paused else "has resumed")
+        mine = (item for item in orders.captures.items() if self._identity.id in item[1].workers)
+        self.healthy.tickets.follow({token: order.site for token, order in mine})
+
+    def _tick(self) -> None:
+        self.reader.digest_if_due()
+        self._watch.check(time.monotonic())

@@ -43,7 +43,7 @@ def test_the_steps_cannot_take_ten_minutes(tmp_path):
 
 @pytest.mark.slow
 def test_each_step_starts_with_only_the_packages_that_it_asks_for(tmp_path, monkeypatch):
-    absent = ["vllm", "rig", "h5py", "prometheus_client"]
+    absent = ["vllm", "rig", "h5py", "prometheus_client", "msgspec", "charset_normalizer"]
     hide = f"import sys; sys.modules.update(dict.fromkeys({absent!r}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

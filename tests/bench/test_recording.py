@@ -1,5 +1,5 @@
 from bench.engine import recording
-from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.common.patching import observe
 
 
 class Runner:

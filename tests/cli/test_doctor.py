@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nanprobe.tracer import checks
+from nanprobe.engines import doctor
 from tests.conftest import HAS_GPU
 from tests.helpers import cli_json, run_cli, run_python
 
@@ -33,14 +33,14 @@ def test_the_probe_works_under_real_cuda_graphs():
 def test_the_graph_check_passes_on_the_graph_stand_in(monkeypatch):
     import torch
 
-    from nanprobe.device.link import Link
+    from nanprobe.device.link import HostLink
     from nanprobe.device.selftest import self_test
     from rig import graphs
 
     for name, replacement in graphs.replacements().items():
         monkeypatch.setattr(torch.cuda, name, replacement)
     replays = graphs.counts["replays"]
-    self_test(Link(torch.device("cpu")), "auto", checks._captured)
+    self_test(HostLink(torch.device("cpu")), "auto", doctor._captured)
     assert graphs.counts["replays"] == replays + 2
 
 
@@ -53,7 +53,7 @@ def test_the_graph_check_passes_on_the_graph_stand_in(monkeypatch):
     ],
 )
 def test_a_fault_in_the_set_up_is_named(monkeypatch, name, value, line):
-    monkeypatch.setattr(checks, "_self_tests", lambda _: ())  # they take seconds, and pass above
+    monkeypatch.setattr(doctor, "_self_tests", lambda _: ())  # they take seconds, and pass above
     monkeypatch.setenv(name, value)
     result = run_cli("doctor")
     [failure] = [each for each in result.stdout.splitlines() if each.startswith("failed")]

@@ -1,4 +1,4 @@
-"""`nanprobe status --prometheus`. tests/vllm_plugin/test_rust_frontend.py has a real server."""
+"""`nanprobe status --prometheus`. test_rust_frontend.py has it with a real server."""
 
 import re
 import time

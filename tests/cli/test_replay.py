@@ -12,10 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nanprobe import reference
-from nanprobe.incident.container import embedded_record
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot
-from tests.helpers import GOLDEN, cli_json, run_cli, run_python
+from tests.helpers import GOLDEN, cli_json, embedded_record, run_cli, run_python
 
 SNAPSHOT = GOLDEN / "snapshot.safetensors"
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the real kernel would run")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.vllm_plugin.conftest import engines, model
+from tests.engines.vllm.served.conftest import engines, model
 
 __all__ = ["engines", "model"]
 

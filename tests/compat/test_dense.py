@@ -10,21 +10,21 @@ from rig import Fault
 from stride_fault import compute_logits_in_fp32
 from tests.compat.release import DENSE_RUNNER
 from tests.device.harness import same_bits
-from tests.helpers import affected, blame, evidence
-from tests.vllm_plugin.harness import LONG, MEDIUM, SHORT, snapshot_of, traced_engine
-from tests.vllm_plugin.sampling import BANNED, NUCLEUS, run
-from tests.vllm_plugin.test_dense_models import (  # noqa: F401 (pytest runs them here too)
+from tests.engines.vllm.served.sites.test_dense_models import (  # noqa: F401 (pytest runs them here too)
     test_a_bad_write,
     test_healthy_traffic_and_dirty_padding,
     test_the_mlp,
 )
-from tests.vllm_plugin.test_sampler import (  # noqa: F401
+from tests.engines.vllm.served.sites.test_sampler import (  # noqa: F401
     test_a_plain_greedy_batch_adds_no_launch,
     test_a_tiny_penalty_overflows,
     test_an_unfinished_prefill_is_not_blamed_until_it_samples,
     test_m_parameters_alone_empty_a_row,
     test_masks_that_leave_a_candidate_raise_nothing,
 )
+from tests.engines.vllm.support.harness import LONG, MEDIUM, SHORT, snapshot_of, traced_engine
+from tests.engines.vllm.support.sampling import BANNED, NUCLEUS, run
+from tests.helpers import affected, blame, evidence
 
 
 @pytest.fixture(scope="module")

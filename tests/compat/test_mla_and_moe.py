@@ -21,9 +21,7 @@ from tests.compat.release import (
     recorded_release,
 )
 from tests.device.harness import same_bits
-from tests.helpers import affected, blame, cli_json, evidence
-from tests.vllm_plugin.harness import CHUNKED, LONG, MEDIUM, SHORT, snapshot_of
-from tests.vllm_plugin.test_modes import (  # noqa: F401 (pytest runs them here too)
+from tests.engines.vllm.served.test_modes import (  # noqa: F401 (pytest runs them here too)
     test_a_decode_step_launches_twice_a_layer,
     test_a_moe_fault,
     test_a_prefill_fault_blames_its_request_alone,
@@ -32,6 +30,8 @@ from tests.vllm_plugin.test_modes import (  # noqa: F401 (pytest runs them here 
     test_the_logits,
     test_the_other_attention_sites,
 )
+from tests.engines.vllm.support.harness import CHUNKED, LONG, MEDIUM, SHORT, snapshot_of
+from tests.helpers import affected, blame, cli_json, evidence
 
 
 @pytest.fixture(scope="module", params=["eager", "full"])
@@ -162,10 +162,10 @@ def test_several_context_chunks(traced):
         replies, [incident] = traced.run([CHUNKED, LONG], Fault("merge", layer=1, row=3, times=1))
     finally:
         traced.engine.on_workers(set_chunk_size, usual)
-    assert (blame(incident), affected(incident)) == (
-        ("attention.merge", 1, "computed"),
-        [replies[0].id],
-    )
+    # From 0.28 that merge writes over its own input, which can then prove nothing.
+    cause = "computed" if HAS_WHOLE_CHUNKS else "unknown"
+    assert (blame(incident), affected(incident)) == (("attention.merge", 1, cause), [replies[0].id])
+    assert ("ran in place" in " ".join(incident["evidence"])) != HAS_WHOLE_CHUNKS
     assert "lse" in snapshot_of(incident).tensors  # so it was that merge, and not the last
     assert incident["batch"]["context_chunks"] == [{replies[0].id: 32}] * 2
 

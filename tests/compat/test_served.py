@@ -3,9 +3,9 @@
 import pytest
 
 from rig import Fault, Server
+from tests.engines.vllm.support.harness import LONG, SHORT
 from tests.helpers import blame, cli_json, wait_until
 from tests.tracer.models import traffic
-from tests.vllm_plugin.harness import LONG, SHORT
 
 pytestmark = pytest.mark.engine
 

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nanprobe.engines.vllm.mla_probes import prefill_name
 from nanprobe.engines.vllm.older import split_cache
 from nanprobe.engines.vllm.older.mla_bound_prefill import BoundPrefill
+from nanprobe.engines.vllm.sites.mla_probes import prefill_name
 from nanprobe.incident.snapshot import Saved, Snapshot
 from tests.compat.release import MINOR
 

@@ -7,12 +7,12 @@ import pytest
 from nanprobe.reference import agreement
 from rig import MTP, Fault, add_draft, checkpoint
 from tests.compat.release import MINOR, MOE_RUNNER, OTHER_PREFILL, OTHER_PREFILL_CONFIG, RAGGED, V1
-from tests.helpers import affected, blame
-from tests.vllm_plugin import test_speculation
-from tests.vllm_plugin.harness import CHUNKED, LONG, SHORT, snapshot_of, traced_engine
-from tests.vllm_plugin.test_speculation import (  # noqa: F401 (pytest runs them here too)
+from tests.engines.vllm.served.sites import test_speculation
+from tests.engines.vllm.served.sites.test_speculation import (  # noqa: F401 (pytest runs them here too)
     test_a_drafts_fault_is_the_drafts_and_hides_no_other,
 )
+from tests.engines.vllm.support.harness import CHUNKED, LONG, SHORT, snapshot_of, traced_engine
+from tests.helpers import affected, blame
 
 
 @pytest.fixture(scope="module")

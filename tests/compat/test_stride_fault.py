@@ -1,4 +1,4 @@
-"""docs/stride-fault.md, at its real size: a fault in vLLM's own kernel, with nothing planted."""
+"""docs/guide/stride-fault.md at its real size: a fault in vLLM's own kernel."""
 
 import subprocess
 import sys
@@ -7,8 +7,8 @@ import pytest
 
 import stride_fault
 from tests.compat.release import VERSION, json_from, on_todays_release, recorded_release
+from tests.engines.vllm.support.harness import snapshot_of
 from tests.helpers import affected, blame, cli_json, evidence
-from tests.vllm_plugin.harness import snapshot_of
 
 pytestmark = [
     pytest.mark.engine,

@@ -5,37 +5,40 @@ import functools
 import torch
 
 from nanprobe.device import layout
-from nanprobe.device.arena import drain, drain_borrowed
+from nanprobe.device.arena import drain, drain_healthy
 from nanprobe.device.ledger import UNLIMITED, Buffers, decode_peaks, read_hits, site_words
-from nanprobe.device.link import Link
-from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.device.link import HostLink
+from nanprobe.device.operands import OperandTable
+from nanprobe.incident import Role
 from nanprobe.numerics.formats import as_integers
+from nanprobe.operations.dense import MODULE
+from nanprobe.operations.spec import Keep, Operand, Scan
 from nanprobe.tracer.site import Site
 
 OPERANDS = OperandTable(
     [
-        Operand("output", "output", layout.HEADS, layout.FINITE),
-        Operand("masked", "output", layout.ROWS, layout.MASKED),
-        Operand("logits", "output", layout.ROWS, layout.CANDIDATES),
-        Operand("input", "input", layout.HEADS, layout.FINITE),
-        Operand("hazard", "cache", layout.WHOLE, layout.HAZARD),
-        Operand("k", "input", layout.KEYS),
-        Operand("v", "input", layout.KEYS),
-        Operand("query_starts", "index", layout.QUERY_STARTS),
-        Operand("key_starts", "index", layout.KEY_STARTS),
-        Operand("cache", "cache", layout.PAGES),
-        Operand("table", "index", layout.TABLE),
-        Operand("lengths", "index", layout.LENGTHS),
+        Operand("output", Role.OUTPUT, Keep.HEADS, Scan.FINITE),
+        Operand("masked", Role.OUTPUT, Keep.ROWS, Scan.MASKED),
+        Operand("logits", Role.OUTPUT, Keep.ROWS, Scan.CANDIDATES),
+        Operand("input", Role.INPUT, Keep.HEADS, Scan.FINITE),
+        Operand("hazard", Role.CACHE, Keep.WHOLE, Scan.HAZARD),
+        Operand("k", Role.INPUT, Keep.KEYS),
+        Operand("v", Role.INPUT, Keep.KEYS),
+        Operand("query_starts", Role.INDEX, Keep.QUERY_STARTS),
+        Operand("key_starts", Role.INDEX, Keep.KEY_STARTS),
+        Operand("cache", Role.CACHE, Keep.PAGES),
+        Operand("table", Role.INDEX, Keep.TABLE),
+        Operand("lengths", Role.INDEX, Keep.LENGTHS),
     ]
 )
-_link = functools.cache(Link)
+_link = functools.cache(HostLink)
 
 
 class Bench:
     def __init__(self, kernels, device, arena_bytes=1 << 20, sites=3, rows=64, simulation=None):
         self.device, self.simulation = device, simulation
         self.buffers = Buffers(device, kernels, sites, [rows] * layout.SPACES, arena_bytes)
-        self.sites = [Site(f"site{n}", "module", "", "module", OPERANDS) for n in range(sites)]
+        self.sites = [Site(f"site{n}", MODULE, "", operands=OPERANDS) for n in range(sites)]
         for index, site in enumerate(self.sites):
             site.bind(index, self.buffers)
 
@@ -80,7 +83,7 @@ class Bench:
         return drain(self._at_rest().arena, _link(self.device), OPERANDS)
 
     def borrowed(self, generation=1):
-        return drain_borrowed(self._at_rest(), _link(self.device), OPERANDS, generation)
+        return drain_healthy(self._at_rest(), _link(self.device), OPERANDS, generation)
 
     def _at_rest(self):
         """A drain has a stream of its own, so it would not wait for the probes."""

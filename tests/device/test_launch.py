@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nanprobe.device import cpu, layout, ops
-from nanprobe.device.link import Link
+from nanprobe.device.link import HostLink
 from nanprobe.device.selftest import SelfTestError, self_test
 from tests.device.harness import OPERANDS, with_nan
 
@@ -30,4 +30,4 @@ def test_the_self_test_says_why_a_probe_does_not_launch(monkeypatch):
 
     monkeypatch.setattr(cpu, "probe", refuse)
     with pytest.raises(SelfTestError, match=r"does not launch\. RuntimeError: ptxas is missing"):
-        self_test(Link(torch.device("cpu")), "torch")
+        self_test(HostLink(torch.device("cpu")), "torch")

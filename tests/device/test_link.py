@@ -5,13 +5,13 @@ from unittest import mock
 import pytest
 import torch
 
-from nanprobe.device.link import Link
-from nanprobe.tracer.readback import Readback
+from nanprobe.device.link import HostLink
+from nanprobe.tracer.readback.ring import LedgerRing
 from nanprobe.tracer.step import Step, StepBatch
 
 
 def test_the_copy_to_the_host_follows_the_step_on_a_stream_of_its_own():
-    link, event, target, seen = Link(torch.device("cpu")), mock.Mock(), mock.Mock(), []
+    link, event, target, seen = HostLink(torch.device("cpu")), mock.Mock(), mock.Mock(), []
     compute = torch.cpu.current_stream()
     target.copy_ = lambda *_, **__: seen.append(("copy", torch.cpu.current_stream()))
     event.record = lambda stream: seen.append(("record", stream))
@@ -26,9 +26,9 @@ def test_the_copy_to_the_host_follows_the_step_on_a_stream_of_its_own():
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_each_page_has_its_own_steps_ledger(kind):
     work, read = torch.ones(1 << (28 if kind == "cuda" else 4), device=kind), []
-    link = Link(work.device)
+    link = HostLink(work.device)
     ledger = link.device_buffer(4096, torch.int64)
-    readback = Readback(link, ledger, 1, lambda _, words: read.append(set(words)), lambda: None)
+    readback = LedgerRing(link, ledger, 1, lambda _, words: read.append(set(words)), lambda: None)
     for number in range(20):
         work.add_(1)  # keeps a GPU behind the host
         ledger.fill_(number)

@@ -1,7 +1,1 @@
-import pytest
-import torch
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+from tests.operations.conftest import _seeded  # noqa: F401

@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 
-from nanprobe import reference
-from nanprobe.reference import linear, routing
+from nanprobe.errors import UnavailableError
+from nanprobe.operations.dense.reference import feed_forward
+from nanprobe.operations.moe import routing
 from nanprobe.reference.agreement import measure
-from tests.reference import cases
-from tests.reference.cases import FP8, compared, edited
+from tests.operations import cases
+from tests.operations.cases import FP8, compared, edited
 
 
 @pytest.mark.parametrize(
@@ -18,7 +19,7 @@ from tests.reference.cases import FP8, compared, edited
 def test_rounded_probabilities_use_under_half_of_the_tolerance(dtype, name):
     snapshot = cases.mla_decode([(1, 2000), (1, 300), (1, 9)], 8, 512, 64, dtype)
     result = measure(snapshot, range(3))
-    print(result)  # for the table in docs/references.md
+    print(result)  # for the table in docs/reference/references.md
     assert result.format == name
     assert 0 < result.error < result.tolerance / 2
 
@@ -57,9 +58,9 @@ def test_a_norm_that_reads_the_unrounded_residual_raises_no_alarm():
     stored = residual.bfloat16()
     snapshot = cases.snapshot_of("mlp", scalars, weights, output=stored * 0, input=stored)
     normed = torch.nn.functional.rms_norm(residual, [256]).bfloat16().float()
-    output = linear.feed_forward(snapshot, "", normed)["output"].bfloat16()
+    output = feed_forward(snapshot, "", normed)["output"].bfloat16()
     result = measure(edited(snapshot, output=output), range(4096))
-    print(result)  # for the table in docs/references.md
+    print(result)  # for the table in docs/reference/references.md
     assert 0.15 < result.error < 0.7 * result.tolerance
     assert len(measure(edited(snapshot, output=output * 0), range(9)).rows_beyond) == 9
 
@@ -106,14 +107,14 @@ def test_a_near_tie_between_groups_passes_too():
     logits[0] = torch.tensor([1, 0, -1, -2, 0.999, 0, -1, -2])
     snapshot = edited(snapshot, output=cases.computed(snapshot).bfloat16())
     logits[0, 4] = 1.001
-    with pytest.raises(reference.UnavailableError, match="near-tie"):
+    with pytest.raises(UnavailableError, match="near-tie"):
         measure(snapshot, [0])
 
 
 def test_what_the_reference_lacks_raises_no_alarm_and_keeps_the_verdict():
     snapshot = edited(cases.moe()[0], {"unmodelled": ["LoRA adapters"]})
     snapshot.tensors["output"].tensor.mul_(2)
-    with pytest.raises(reference.UnavailableError, match="no model of LoRA adapters"):
+    with pytest.raises(UnavailableError, match="no model of LoRA adapters"):
         measure(snapshot, range(12))
     result = compared(snapshot)
     assert (result.verdict, result.agreement) == ("finite", None)
@@ -124,5 +125,5 @@ def test_padding_and_rows_with_no_finite_value_are_not_counted():
     snapshot = cases.mla_decode([(3, 20)])
     snapshot.tensors["output"].tensor[0] = math.nan
     assert measure(snapshot, [2, 0, 1, 2, 99]).rows_compared == 2
-    with pytest.raises(reference.UnavailableError, match="none of the rows"):
+    with pytest.raises(UnavailableError, match="none of the rows"):
         measure(snapshot, [])

@@ -6,12 +6,11 @@ import itertools
 import torch
 
 from nanprobe import reference
-from nanprobe.incident.container import embedded_record
 from nanprobe.incident.record import Batch, Request
 from nanprobe.incident.snapshot import Saved, Snapshot, Source
 from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot
-from nanprobe.replay.native.call import packed_strides
-from tests.helpers import GOLDEN
+from nanprobe.operations.common.call import packed_strides
+from tests.helpers import GOLDEN, embedded_record
 
 PREFILL = GOLDEN / "snapshot.safetensors"  # requests of 3 and 20 tokens; row 22 is bad
 PAGE = 32

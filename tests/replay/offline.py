@@ -7,9 +7,9 @@ import json
 import tempfile
 from pathlib import Path
 
-from nanprobe.incident.container import embedded_record
 from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot
 from rig.offline import Offline
+from tests.helpers import embedded_record
 
 
 @functools.cache

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nanprobe import reference
-from nanprobe.incident.container import embedded_record
+from nanprobe.errors import UnavailableError
 from nanprobe.incident.snapshot_file import read_snapshot
-from nanprobe.reference.base import UnavailableError
-from nanprobe.replay import edits, launching, requests
-from nanprobe.replay.rows import gather
+from nanprobe.operations import operation_of
+from nanprobe.operations.common.rows import cut, gather, padding_of, parts_of
+from nanprobe.replay.runners import at_full_size
+from tests.helpers import embedded_record
 from tests.replay import cases
 
 
@@ -47,10 +48,12 @@ def output_of(snapshot):
 
 
 def test_no_what_if_changes_the_true_result_or_the_original(case):
-    _, snapshot = case
+    record, snapshot = case
     before = {name: each.tensor.float().nan_to_num() for name, each in snapshot.tensors.items()}
-    changes = [edits.zero_padding, edits.zero_unused_slots, edits.low_block_ids, edits.contiguous]
-    changed = [found for edit in (*changes, edits.to_bfloat16) if (found := edit(snapshot))]
+    changes = [
+        each for each in operation_of(snapshot).replay.what_ifs if each.name != "request_alone"
+    ]
+    changed = [found for each in changes if (found := each.edit(snapshot, record))]
     assert changed
     for each in changed:
         torch.testing.assert_close(output_of(each), output_of(snapshot), atol=1e-2, rtol=1e-2)
@@ -59,10 +62,10 @@ def test_no_what_if_changes_the_true_result_or_the_original(case):
 
 def test_a_request_gives_the_same_result_alone(case):
     record, snapshot = case
-    parts = requests.parts_of(record, snapshot)
+    parts = parts_of(record, snapshot)
     assert [part.place for part in parts] == [0, 1]
     for part in parts:
-        alone = requests.cut(snapshot, [part], requests.padding_of(snapshot))
+        alone = cut(snapshot, [part], padding_of(snapshot))
         torch.testing.assert_close(output_of(alone), output_of(snapshot)[part.rows])
 
 
@@ -71,7 +74,7 @@ def test_a_source_that_claims_terabytes_is_not_rebuilt():
     keys = snapshot.tensors["k"]
     source = dataclasses.replace(keys.source, shape=[1 << 32, 4, 192])
     snapshot.tensors["k"] = dataclasses.replace(keys, source=source)
-    case, [note] = launching.at_full_size(record, snapshot)
+    case, [note] = at_full_size(record, snapshot)
     assert (len(case.tensors["k"].tensor), "too large" in note) == (23, True)
     with pytest.raises(UnavailableError, match="too much memory"):
         gather(torch.zeros(1).as_strided((1, 1), (1 << 40, 1)), torch.tensor([0, -1]))

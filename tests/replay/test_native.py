@@ -6,10 +6,11 @@ import signal
 
 import pytest
 
-from nanprobe.incident.container import embedded_record
+from nanprobe.engines.vllm.profile import PROFILE
 from nanprobe.incident.snapshot_file import read_snapshot
-from nanprobe.replay.native import KERNELS
+from nanprobe.operations import OPERATIONS
 from rig import Fault
+from tests.helpers import embedded_record
 from tests.replay import cases, offline
 from tests.replay.cases import PREFILL, in_decode, in_flash_attn
 
@@ -98,7 +99,8 @@ for flag in sys.argv[1:]:
     else:
         print("means", config.mla_prefill_backend.name)
 """
-    flags = {each.name: each.flag for group in KERNELS.values() for each in group if each.flag}
+    flags = PROFILE.kernel_flags
+    assert flags.keys() <= {each.name for op in OPERATIONS.values() for each in op.replay.kernels}
     done = offline.shared().run("-c", code, *flags.values())
     meant = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("means")]
     assert meant == list(flags), done.stderr

@@ -7,9 +7,8 @@ import sys
 
 import pytest
 
-from nanprobe.incident.container import embedded_record
 from rig import Fault
-from tests.helpers import run_cli
+from tests.helpers import embedded_record, run_cli
 from tests.replay import cases, offline
 from tests.replay.cases import PREFILL
 

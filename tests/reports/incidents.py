@@ -10,12 +10,11 @@ import numpy as np
 import torch
 
 from nanprobe.incident import files
-from nanprobe.incident.container import embedded_record
 from nanprobe.incident.record import Batch, Origin, Request
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import write_snapshot
 from nanprobe.incident.timeline import Timeline, timeline_bytes
-from tests.helpers import GOLDEN, run_cli
+from tests.helpers import GOLDEN, embedded_record, run_cli
 
 RECORD = embedded_record(GOLDEN / "snapshot.safetensors")
 # Made on the CPU rig: a planted decode fault on one of two ranks, and an empty row, with tensors.

@@ -7,13 +7,14 @@ import zipfile
 import pytest
 import torch
 
-from nanprobe.incident import archive
+from nanprobe.incident import streams
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.incident.store import find_incidents
 from nanprobe.incident.timeline import read_timeline
 from tests.device.harness import same_bits
 from tests.helpers import GOLDEN, blame, cli_json, run_cli
+from tests.incident.test_format import is_within
 from tests.reports.incidents import (
     BUNDLE,
     RECORD,
@@ -24,7 +25,6 @@ from tests.reports.incidents import (
     write,
     zipped,
 )
-from tests.test_format import is_within
 
 DECODE = ("attention.decode", 1, "computed")
 
@@ -80,7 +80,7 @@ def test_a_bundle_too_large_for_github_points_to_minimize(tmp_path):
 
 
 def test_a_large_snapshot_of_zeros_is_not_taken_for_a_bomb(tmp_path, monkeypatch):
-    monkeypatch.setattr(archive, "FREE_BYTES", 1 << 20)
+    monkeypatch.setattr(streams, "FREE_BYTES", 1 << 20)
     zeros = Saved(torch.zeros(1 << 21), "input")
     folder = write(tmp_path / "in", RECORD, Snapshot("module", {"input": zeros}))
     bundle = report(folder, tmp_path / "out.zip", "--tensors")

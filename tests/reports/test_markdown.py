@@ -8,11 +8,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from nanprobe.incident.record import CAUSES, Link, Unwatched
-from nanprobe.reports.content import MEANINGS
+from nanprobe.incident import Cause
+from nanprobe.incident.record import Link, Unwatched
+from nanprobe.operations.summary import WORDINGS
 from nanprobe.reports.markdown import GITHUB_LIMIT, render_markdown
 from nanprobe.reports.report import Rank, Report
-from nanprobe.reports.text import printable
+from nanprobe.text import printable
 from tests.helpers import GOLDEN
 from tests.reports.incidents import RECORD, batch_of, report, small
 
@@ -50,7 +51,7 @@ def test_an_audits_finding_is_not_called_a_nan():
 
 
 def test_every_cause_is_explained():
-    assert MEANINGS.keys() == set(CAUSES)
+    assert {cause for cause, words in WORDINGS.items() if words.meaning} == set(Cause)
 
 
 def test_a_record_alone_makes_a_report(tmp_path):

@@ -12,7 +12,7 @@ from nanprobe.incident.record import Repeat, Repeats, SnapshotStatus, Unwatched
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.incident.store import find_incidents
-from nanprobe.reference.sampler_parameters import Parameters
+from nanprobe.operations.sampler.reference import Parameters
 from nanprobe.reports.redaction import Redactor
 from tests.helpers import GOLDEN, cli_json
 from tests.reports import incidents

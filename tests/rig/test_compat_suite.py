@@ -1,4 +1,4 @@
-"""tests/compat runs in other environments, and borrows scenarios from tests/vllm_plugin."""
+"""tests/compat runs in other environments, and borrows scenarios from tests/engines/vllm."""
 
 import pkgutil
 from importlib import import_module

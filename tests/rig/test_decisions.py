@@ -1,4 +1,4 @@
-"""vLLM decides on the rig what it decides on a GPU, but for the differences in docs/rig.md."""
+"""vLLM decides on the rig as on a GPU, but for the differences in docs/internals/rig.md."""
 
 import re
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from rig.gpus import GPUS
 
 pytestmark = pytest.mark.engine
 
-PAGE = Path(__file__).parents[2] / "docs" / "rig.md"
+PAGE = Path(__file__).parents[2] / "docs" / "internals" / "rig.md"
 
 
 @dataclass

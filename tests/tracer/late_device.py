@@ -10,9 +10,12 @@ import torch
 
 from nanprobe.device import layout, ops
 from nanprobe.device.ledger import Buffers
-from nanprobe.device.link import Link
-from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.device.link import HostLink
+from nanprobe.device.operands import OperandTable
+from nanprobe.incident import Role
 from nanprobe.incident.snapshot_file import read_snapshot
+from nanprobe.operations.dense import MODULE
+from nanprobe.operations.spec import Operand, Scan
 from nanprobe.settings import Settings
 from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.site import Site
@@ -21,7 +24,10 @@ from nanprobe.tracer.tracer import Tracer
 from tests.helpers import cli_json
 
 OPERANDS = OperandTable(
-    [Operand("output", "output", rule=layout.FINITE), Operand("input", "input", rule=layout.FINITE)]
+    [
+        Operand("output", Role.OUTPUT, scan=Scan.FINITE),
+        Operand("input", Role.INPUT, scan=Scan.FINITE),
+    ]
 )
 LAYERS, ROWS, WIDTH = 3, 32, 16
 
@@ -30,7 +36,7 @@ class LateEvent:
     done = False
 
 
-class LateLink(Link):
+class LateLink(HostLink):
     def __init__(self):
         super().__init__(torch.device("cpu"))
         self.stream = deque()  # the compute stream
@@ -72,7 +78,7 @@ class LateModel:
         self.folder, self.link, self.steps = folder, LateLink(), 0
         self.weight = torch.ones(WIDTH, WIDTH)
         self.sites = [
-            Site(f"layers.{n}", "module", "Late", "module", OPERANDS, group=f"layers.{n}")
+            Site(f"layers.{n}", MODULE, "Late", operands=OPERANDS, group=f"layers.{n}")
             for n in range(LAYERS)
         ]
         for site in self.sites:

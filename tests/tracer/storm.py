@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from nanprobe.device import layout
-from nanprobe.device.link import Link
+from nanprobe.device.link import HostLink
+from nanprobe.operations.dense import MODULE
 from nanprobe.settings import Settings
 from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.site import Site
@@ -19,12 +20,10 @@ class Bare:
     """One request in each step. A snapshot holds `width` floats."""
 
     def __init__(self, folder, rank=0, width=4, sites=8, backend="Bare", **settings):
-        self.sites = [
-            Site(f"layers.{n}", "module", backend, "module", OPERANDS) for n in range(sites)
-        ]
+        self.sites = [Site(f"layers.{n}", MODULE, backend, operands=OPERANDS) for n in range(sites)]
         defaults = {"arena_size": 2 << 20, "snapshot_interval": 0, "timeline_steps": 16}
         settings = Settings(dir=folder, **defaults | settings)
-        link, rows = Link(torch.device("cpu")), [1] * layout.SPACES
+        link, rows = HostLink(torch.device("cpu")), [1] * layout.SPACES
         self.tracer = Tracer(settings, link, self.sites, rows, Identity({}, rank))
         self.good, self.steps = torch.ones(1, width), 0
         self._input = torch.ones(1, 1)

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from nanprobe.incident.timeline import read_timeline
-from nanprobe.tracer import auditor
-from nanprobe.tracer.rotation import Rotation
+from nanprobe.reference.agreement import measure
+from nanprobe.tracer.healthy import audit
+from nanprobe.tracer.healthy.audit import AuditSchedule
 from tests.helpers import affected, blame, cli_json, evidence, run_cli
 from tests.tracer.models import Served
 
@@ -75,13 +76,13 @@ def test_a_hit_outranks_the_audit_in_the_same_step(served):
 def test_the_audit_takes_one_core_and_leaves_the_others_settings_alone(tmp_path, monkeypatch):
     for key, value in EAGER.items():
         monkeypatch.setenv(f"NANPROBE_{key.upper()}", str(value))
-    seen, measure, before = {}, auditor.measure, torch.get_num_threads()
+    seen, before = {}, torch.get_num_threads()
 
     def note(*arguments):
         seen[threading.current_thread().name] = torch.get_num_threads()
         return arguments and measure(*arguments)
 
-    monkeypatch.setattr(auditor, "measure", note)
+    monkeypatch.setattr(audit, "measure", note)
     torch.set_num_threads(2)
     try:
         with Served(tmp_path) as served:
@@ -99,7 +100,7 @@ class Clock:
     def __init__(self, monkeypatch, *arguments):
         self.now = 0.0
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
-        self.rotation = Rotation(*arguments)
+        self.rotation = AuditSchedule(*arguments)
 
     def serve(self, seconds, ran, cpu_seconds=0.0):
         """Ten steps a second. Returns each audit's time and site."""

@@ -5,17 +5,19 @@ import pytest
 import torch
 
 from nanprobe.device import layout
-from nanprobe.device.link import Link
-from nanprobe.engines.vllm import mla_operands
+from nanprobe.device.link import HostLink
+from nanprobe.device.operands import OperandTable
+from nanprobe.incident import Role
 from nanprobe.numerics.formats import non_finite
+from nanprobe.operations.attention import MERGE, MLA_DECODE, MLA_PREFILL
 from nanprobe.settings import Settings
 from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import StepBatch
 from nanprobe.tracer.tracer import Tracer
 from tests.device.harness import same_bits, with_nan
+from tests.engines.vllm.support.harness import snapshot_of
 from tests.helpers import cli_json, evidence
-from tests.vllm_plugin.harness import snapshot_of
 
 PAGE = 64
 
@@ -23,7 +25,7 @@ PAGE = 64
 def trace(folder, site, tensors, kv_len):
     """One step of one request, with the default arena."""
     rows = len(tensors["output"])
-    link, capacities = Link(torch.device("cpu")), [rows] * layout.SPACES
+    link, capacities = HostLink(torch.device("cpu")), [rows] * layout.SPACES
     tracer = Tracer(Settings(dir=folder), link, [site], capacities, Identity({}))
     lengths, starts = (np.array([rows]), np.array([kv_len])), [np.array([0, rows])] * layout.SPACES
     tracer.begin(StepBatch(["r"], *lengths, np.array([rows > 1]), rows, starts))
@@ -33,7 +35,7 @@ def trace(folder, site, tensors, kv_len):
 
 
 def decode(folder, cache, blocks, length, output=None, cache_dtype="auto"):
-    site = Site("layers.0.decode", "attention.decode", "Big", "mla_decode", mla_operands.DECODE)
+    site = Site("layers.0.decode", MLA_DECODE, "Big")
     site.page_size, site.scalars = PAGE, {"kv_cache_dtype": cache_dtype}
     tensors = {
         "output": torch.full((1, 8, 512), torch.nan) if output is None else output,
@@ -50,7 +52,8 @@ def decode(folder, cache, blocks, length, output=None, cache_dtype="auto"):
 @pytest.mark.slow
 def test_a_64k_key_chunk_of_8_heads_keeps_the_bad_head_and_replays(tmp_path):
     keys = 1 << 16
-    site = Site("layers.0.chunk", "attention.prefill", "Big", "mla_prefill", mla_operands.CONTEXT)
+    context = OperandTable(MLA_PREFILL.operands_with(k=Role.CACHE, v=Role.CACHE))
+    site = Site("layers.0.chunk", MLA_PREFILL, "Big", operands=context)
     site.scalars = {"softmax_scale": 0.07, "causal": False}
     tensors = {
         "output": with_nan(torch.zeros(16, 8, 128, dtype=torch.bfloat16), 9, 5),
@@ -129,7 +132,7 @@ def test_a_bad_scale_in_a_mixed_format_row(tmp_path, cache_dtype, cause):
 
 @pytest.mark.parametrize("empty", [torch.inf, -torch.inf])
 def test_either_sign_of_lse_may_mark_a_side_with_no_keys(tmp_path, empty):
-    site = Site("layers.0.merge", "attention.merge", "Big", "merge", mla_operands.MERGE)
+    site = Site("layers.0.merge", MERGE, "Big")
     values = torch.ones(2, 8, 128)
     tensors = {"output": values.clone(), "prefix_output": values * 0, "suffix_output": values}
     tensors |= {"prefix_lse": torch.full((2, 8), empty), "suffix_lse": torch.zeros(2, 8)}

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nanprobe.incident.exposure import cells
+from nanprobe.incident.record import cells
 from nanprobe.incident.workers import read_workers
 from tests.helpers import cli_json
 from tests.tracer.storm import Bare, bytes_in

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from nanprobe.tracer.gil import handed_over_promptly
+from nanprobe.tracer.threads import short_gil_turns
 from tests.helpers import wait_until
 
 
@@ -17,14 +17,14 @@ def _interval():
 def test_the_interval_is_short_until_the_last_holder_leaves():
     sys.setswitchinterval(0.007)
     before = sys.getswitchinterval()
-    with handed_over_promptly():
-        with pytest.raises(KeyError), handed_over_promptly():
+    with short_gil_turns():
+        with pytest.raises(KeyError), short_gil_turns():
             raise KeyError
         assert sys.getswitchinterval() == 0.001
     assert sys.getswitchinterval() == before
 
 
 def test_an_interval_that_the_host_sets_meanwhile_stays():
-    with handed_over_promptly():
+    with short_gil_turns():
         sys.setswitchinterval(0.5)
     assert sys.getswitchinterval() == 0.5

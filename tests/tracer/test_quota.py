@@ -12,8 +12,7 @@ import pytest
 
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.incident.timeline import read_timeline
-from nanprobe.tracer import folder as folders
-from nanprobe.tracer import shelf
+from nanprobe.tracer.storage import folder, outbox
 from tests.helpers import cli_json, run_cli, run_python, wait_until
 from tests.tracer.storm import Bare, bytes_in
 
@@ -90,7 +89,7 @@ def test_only_nanprobes_own_files_are_counted_or_removed(tmp_path):
         (shared / linked.name).symlink_to(linked)
         for site in range(3, 8):
             worker.fail(site)
-    folders.sweep(shared)
+    folder.sweep(shared)
     assert not (annotated / "snapshot.safetensors").exists()
     for kept in (annotated / "notes.txt", annotated / ".notes.txt.part", shared / "model.bin"):
         assert kept.exists()
@@ -123,12 +122,12 @@ def test_two_servers_of_eight_ranks_share_one_folder(tmp_path):
 
 def test_a_sweep_leaves_what_a_live_worker_is_writing(tmp_path):
     incident = tmp_path / "20260101T000000Z-step1-rank0-abcdef"
-    with folders.reservation(incident, MIB):
+    with folder.reservation(incident, MIB):
         (part := incident / ".snapshot.safetensors.part").touch()
-        folders.sweep(tmp_path)
+        folder.sweep(tmp_path)
         assert part.exists()
-        assert folders.stored_incidents(tmp_path)[0].size > MIB
-    folders.sweep(tmp_path)
+        assert folder.stored_incidents(tmp_path)[0].size > MIB
+    folder.sweep(tmp_path)
     assert not incident.exists()
 
 
@@ -140,20 +139,20 @@ def test_where_a_lock_proves_nothing_a_sweep_goes_by_age(tmp_path, monkeypatch, 
 
     monkeypatch.setattr(fcntl, "flock", flock)
     incident = tmp_path / "20260101T000000Z-step1-rank0-abcdef"
-    with folders.reservation(incident, MIB):
+    with folder.reservation(incident, MIB):
         (part := incident / ".snapshot.safetensors.part").touch()
         if lack != "no locks":
-            monkeypatch.setattr(folders, "host_id", lambda: "elsewhere")
-        folders.sweep(tmp_path)
+            monkeypatch.setattr(folder, "host_id", lambda: "elsewhere")
+        folder.sweep(tmp_path)
         assert part.exists()
         for path in incident.iterdir():
             os.utime(path, (0, 0))
-        folders.sweep(tmp_path)
+        folder.sweep(tmp_path)
         assert not part.exists()
 
 
 def test_a_fault_that_was_only_counted_is_written_once_there_is_room(tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "_DROPPED_SECONDS", 0)
+    monkeypatch.setattr(outbox, "_DROPPED_SECONDS", 0)
     with Bare(tmp_path, sites=20, disk_quota=MIB) as worker:
         for site in range(20):
             worker.fail(site)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nanprobe.device import ops
-from nanprobe.device.link import Link
+from nanprobe.device.link import HostLink
 from nanprobe.device.selftest import SelfTestError, self_test
 from nanprobe.tracer.arming import Arming
 from tests.helpers import affected, blame
@@ -119,7 +119,7 @@ def test_many_scattered_poisoned_requests_leave_the_arena_to_a_new_fault(late):
 
 
 def test_the_self_test_fails_when_the_compiler_drops_the_probe(monkeypatch):
-    link = Link(torch.device("cpu"))
+    link = HostLink(torch.device("cpu"))
     self_test(link, "auto")
     monkeypatch.setattr(ops, "probe", lambda *_: None)
     with pytest.raises(SelfTestError, match="planted NaN"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from nanprobe.incident.record import Batch, Origin, Record, Repeat, Repeats, Request
 from nanprobe.incident.store import Incident
 from nanprobe.incident.workers import WORKERS, Worker
-from nanprobe.triage.patterns import triage
+from nanprobe.triage import triage
 
 HOUR = 3600
 EPOCH = 1_772_000_000

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from nanprobe.triage.patterns.statistics import chance, chance_among
+from nanprobe.triage.statistics import chance, chance_among
 from tests.triage.fleets import EPOCH, HOUR, MOE, TRAFFIC, Process, groups_of, random_fleet, server
 from tests.triage.pattern_rates import finds_planted
 

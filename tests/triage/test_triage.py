@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import nanprobe
+from nanprobe.incident import ranks
 from nanprobe.incident.store import Incident
-from nanprobe.triage import ranks
 from tests.helpers import GOLDEN, cli_json, run_cli, run_python
 from tests.triage.fleets import EPOCH, HOUR, MOE, Process, server, write
 

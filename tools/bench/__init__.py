@@ -1,4 +1,4 @@
-"""The benchmarks. Each group is a module with a function `rows`. See docs/performance.md."""
+"""The benchmarks of docs/reference/performance.md. Each group is a module with `rows`."""
 
 import importlib
 import logging

@@ -15,7 +15,7 @@ from torch.nn import functional
 from bench import sites
 from bench.sites import LATENT, NOPE, PAGE, ROTARY, VALUE, Shapes
 from nanprobe.device import layout
-from nanprobe.device.link import Link
+from nanprobe.device.link import HostLink
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.settings import Settings
 from nanprobe.tracer.identity import Identity
@@ -104,7 +104,7 @@ def tracing(
 ) -> Iterator[Tracer]:
     """With a folder of its own, which is gone afterwards."""
     with tempfile.TemporaryDirectory(dir=parent) as folder:
-        given, link = Settings(dir=Path(folder), **settings), Link(torch.device("cpu"))
+        given, link = Settings(dir=Path(folder), **settings), HostLink(torch.device("cpu"))
         tracer = Tracer(given, link, watched, sites.ROW_CAPACITIES, Identity({"engine": "bench"}))
         try:
             yield tracer

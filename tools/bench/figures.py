@@ -1,4 +1,4 @@
-"""Samples, their spread, and the table that docs/performance.md holds."""
+"""Samples, their spread, and the table that docs/reference/performance.md holds."""
 
 import statistics
 import time

@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 
 from nanprobe.device import layout
-from nanprobe.device.operands import Operand, OperandTable
-from nanprobe.engines.vllm import mla_operands
+from nanprobe.device.operands import OperandTable
+from nanprobe.incident import Role
+from nanprobe.operations.attention import MLA_DECODE, MLA_PREFILL
+from nanprobe.operations.dense import HIDDEN_STATES, LOGITS
+from nanprobe.operations.moe import MOE
+from nanprobe.operations.spec import Operand, Scan
 from nanprobe.tracer.site import Site
 
 LATENT, ROTARY, NOPE, VALUE, PAGE = 512, 64, 128, 128, 64
@@ -13,11 +17,9 @@ ROW_CAPACITIES = [8192, 8192, 256]  # of a server whose steps hold 8,192 tokens 
 
 _DENSE = OperandTable(
     [
-        Operand("output", "output", rule=layout.FINITE),
-        Operand("shared_output", "output", rule=layout.FINITE),
-        Operand("logits", "output", rule=layout.CANDIDATES),
-        Operand("input", "input", rule=layout.FINITE),
-        Operand("router_logits", "inner"),
+        Operand("output", Role.OUTPUT, scan=Scan.FINITE),
+        Operand("logits", Role.OUTPUT, scan=Scan.CANDIDATES),
+        Operand("input", Role.INPUT, scan=Scan.FINITE),
     ]
 )
 
@@ -35,29 +37,36 @@ class Shapes:
 
 
 def decode(layer: int = 0) -> Site:
+    scalars = {
+        "softmax_scale": SOFTMAX_SCALE,
+        "kv_lora_rank": LATENT,
+        "slot_axis": 1,
+        "causal": True,
+        "q_scale": 1.0,
+        "k_scale": 1.0,
+        "kv_cache_dtype": "auto",
+    }
     name = f"layers.{layer}.attn.decode"
-    site = Site(name, "attention.decode", "FLASHINFER_MLA", "mla_decode", mla_operands.DECODE)
-    site.scalars = {"softmax_scale": SOFTMAX_SCALE, "kv_lora_rank": LATENT, "slot_axis": 1}
-    site.scalars |= {"causal": True, "q_scale": 1.0, "k_scale": 1.0, "kv_cache_dtype": "auto"}
-    site.page_size = PAGE
-    return site
+    return Site(name, MLA_DECODE, "FLASHINFER_MLA", scalars=scalars, page_size=PAGE)
 
 
 def prefill(layer: int = 0) -> Site:
-    name, operands = f"layers.{layer}.attn.prefill", mla_operands.NEW_TOKENS
-    site = Site(name, "attention.prefill", "FLASH_ATTN (FA4)", "mla_prefill", operands)
-    site.scalars = {"softmax_scale": SOFTMAX_SCALE, "causal": False}
-    site.value_names = mla_operands.PREFILL_VALUES
-    return site
+    return Site(
+        f"layers.{layer}.attn.prefill",
+        MLA_PREFILL,
+        "FLASH_ATTN (FA4)",
+        scalars={"softmax_scale": SOFTMAX_SCALE, "causal": False},
+        value_names=("max_seqlen_q", "max_seqlen_k", "chunk"),
+    )
 
 
 def moe(layer: int = 0) -> Site:
-    return Site(f"layers.{layer}.mlp.experts", "moe", "TritonExperts", "moe", _DENSE)
+    return Site(f"layers.{layer}.mlp.experts", MOE, "TritonExperts")
 
 
 def hidden_states() -> Site:
-    return Site("final_hidden_states", "module", "", "hidden_states", _DENSE)
+    return Site("final_hidden_states", HIDDEN_STATES, "", operands=_DENSE)
 
 
 def logits(name: str = "logits") -> Site:
-    return Site(name, name, "", "logits", _DENSE, layout.LOGITS)
+    return Site(name, LOGITS, "", operands=_DENSE, space=layout.LOGITS)

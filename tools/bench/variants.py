@@ -12,7 +12,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from nanprobe.device import cpu, kernels
-from nanprobe.device.link import Link
+from nanprobe.device.link import HostLink
 from nanprobe.device.selftest import self_test
 
 TARGETS = {
@@ -75,5 +75,5 @@ def shadow(target: str) -> Iterator[tuple[Variants, Variants]]:
 def warmed(target: str) -> list[set[str]]:
     """The keys that a tracer compiles as it starts."""
     with shadow(target) as seen:
-        self_test(Link(torch.device("cpu")), "torch")
+        self_test(HostLink(torch.device("cpu")), "torch")
     return [set(each.by_key) for each in seen]

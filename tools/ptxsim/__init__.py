@@ -1,4 +1,4 @@
-"""Runs compiled Triton kernels on a CPU, and checks bounds and races. See docs/simulator.md."""
+"""Runs compiled Triton kernels on a CPU, with checks. See docs/internals/simulator.md."""
 
 from ptxsim.errors import KernelFaultError, SimulatorError, UnknownInstructionError
 from ptxsim.kernel import Simulated

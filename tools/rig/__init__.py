@@ -1,4 +1,4 @@
-"""Runs vLLM's GPU code path on a CPU, with faults planted in its kernels. See docs/rig.md.
+"""Runs vLLM's GPU code path on a CPU, with planted faults. See docs/internals/rig.md.
 
 Importing this package does not import vLLM: every engine lives in a child process.
 """

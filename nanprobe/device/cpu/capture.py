@@ -1,4 +1,4 @@
-"""The cold path in plain PyTorch. kernels/capture.py and kernels/pages.py give the reasons."""
+"""Copies a bad call's operands, in plain PyTorch. It mirrors kernels/capture.py and pages.py."""
 
 import itertools
 from collections.abc import Sequence
@@ -134,7 +134,7 @@ class _Pages:
         return sum(map(len, self._blocks(request))) * (self._page_bytes + 8) + 16
 
     def copy(self, arena: torch.Tensor, request: int, used: int, mapped: int) -> tuple[int, int]:
-        """Returns where the pages start and end."""
+        """Copy the pages into the arena, and return where they start and end."""
         lists = self._blocks(request)
         valid = range(min(len(self._cache), mapped))
         wanted = list(itertools.chain(*lists))
@@ -160,7 +160,7 @@ class _Pages:
         return pages_at, pages_at + len(chosen) * self._page_bytes
 
     def _blocks(self, request: int) -> list[list[int]]:
-        """The null block, then each request's blocks from last to first."""
+        """List the null block, and then each request's blocks from last to first."""
         rows = slice(None) if request < 0 else slice(request, request + 1)
         pairs = zip(self._table[rows], self._lengths[rows].tolist(), strict=False)
         pages = (row[: -(-max(length, 0) // self._page_size)] for row, length in pairs)
@@ -168,7 +168,7 @@ class _Pages:
 
 
 def _runs(tensor: torch.Tensor) -> torch.Tensor:
-    """For each index of axis 0, all the memory that the other axes span."""
+    """View the tensor as one run of memory for each index of axis 0, gaps included."""
     run = span(tensor.shape[1:], tensor.stride()[1:])
     return as_integers(tensor).as_strided((len(tensor), run), (tensor.stride(0), 1))
 

@@ -23,7 +23,7 @@ _READINGS = {
 
 
 def peak(tensor: torch.Tensor, *, allow_mask: bool) -> int:
-    """As `magnitudes(tensor).max()`."""
+    """Compute `magnitudes(tensor).max()` without a temporary."""
     size = tensor.nbytes
     if size > _PIECE_BYTES:
         if tensor.dtype in _HAS_AMINMAX and tensor.is_contiguous():

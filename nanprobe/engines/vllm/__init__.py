@@ -4,7 +4,7 @@ import os
 
 
 def register() -> None:
-    """Does nothing unless NANPROBE is set. A wrong setting raises, which stops start-up."""
+    """Install the hooks if NANPROBE is set. A wrong setting raises, which stops start-up."""
     if not os.environ.get("NANPROBE"):  # then even the settings are not worth importing
         return
     from nanprobe import settings

@@ -14,15 +14,15 @@ from typing import Any
 
 import nanprobe
 from nanprobe.device import layout
-from nanprobe.engines.vllm.batch import row_capacities
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.steps import row_capacities
 from nanprobe.settings import Settings
 
 _FACTOR = "NANPROBE_COMPILE_KEY"
 
 
 def separate(plan: Plan, settings: Settings) -> None:
-    """Must run before the first forward."""
+    """Give this run its own entry in the compile cache. Call it before the first forward."""
     from vllm import envs
 
     if not (plan.traced and plan.is_compiled):
@@ -48,7 +48,7 @@ def separate(plan: Plan, settings: Settings) -> None:
 
 
 def separate_startup_plan(settings: Settings) -> None:
-    """A saved plan holds the KV cache's size, and a plain run's leaves no room for the arena."""
+    """Give this run its own memory plan, since an untraced one leaves no room for the arena."""
     from vllm import envs
 
     if not getattr(envs, "VLLM_ENABLE_STARTUP_PLAN", False):  # which earlier releases lack

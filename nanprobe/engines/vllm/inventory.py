@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from nanprobe.engines.vllm import expert_weights, moe
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.sites import moe
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Block:
 
 
 def list_gaps(plan: Plan) -> None:
-    """Call once every site is in the plan."""
+    """List every layer that has no site as unwatched. Call it after all sites are added."""
     known = {site.group or site.name for site in plan.sites} | {gap.site for gap in plan.gaps}
     paths = {module: path for path, module in plan.model.named_modules()}
     for name, layer in _registered(plan).items():
@@ -42,7 +42,7 @@ def blocks(plan: Plan) -> Iterator[Block]:
     registered = set(_registered(plan).values())
     # A layer of experts runs its shared experts itself, and its site scans their output.
     runners = filter(None, map(moe.runner_of, registered))
-    accounted = registered | {expert_weights.shared_experts(runner) for runner in runners}
+    accounted = registered | {moe.shared_experts(runner) for runner in runners}
 
     def search(path: str, parent: nn.Module, layer: nn.Module | None) -> Iterator[Block]:
         for name, child in parent.named_children():
@@ -58,13 +58,13 @@ def blocks(plan: Plan) -> Iterator[Block]:
 
 
 def _registered(plan: Plan) -> dict[str, nn.Module]:
-    """vLLM registers each layer that has a cache, a state or experts, for its op to look up."""
+    """Find the layers with a cache, a state or experts, all of which vLLM registers."""
     layers = plan.config.compilation_config.static_forward_context
     return {name: layer for name, layer in layers.items() if isinstance(layer, nn.Module)}
 
 
 def _decoder_layers(plan: Plan) -> Iterator[tuple[str, nn.Module]]:
-    """The members of each outermost list that holds a registered layer."""
+    """Find the decoder layers: the members of the outermost lists with a registered layer."""
     registered, inside = set(_registered(plan).values()), set[nn.Module]()
     for path, module in plan.modules():
         if isinstance(module, nn.ModuleList) and module not in inside:
@@ -75,7 +75,7 @@ def _decoder_layers(plan: Plan) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _is_block(module: nn.Module, *, is_nested: bool) -> bool:
-    """A lone projection is none, unless it closes a block that the layer spells out itself."""
+    """Whether a module is a block: it has several projections, or is the output one of a block."""
     from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
     layers = [each for each in module.modules() if isinstance(each, LinearBase | nn.Linear)]

@@ -1,4 +1,4 @@
-"""Sleep, wake-up, changes of weights and shutdown."""
+"""Follows a worker's sleep, wake-up, changes of weights and shutdown."""
 
 from __future__ import annotations
 
@@ -7,12 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from nanprobe.engines.vllm.identity import identify
-from nanprobe.engines.vllm.patching import observe
-from nanprobe.settings import Settings
-from nanprobe.tracer.identity import Identity
-from nanprobe.tracer.monitor import Monitor
-from nanprobe.tracer.threads import DiskWatch
+from nanprobe.engines.common.patching import observe
 from nanprobe.tracer.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -46,22 +41,10 @@ def follow(worker: Worker, tracer: Tracer) -> None:
     if balancer := getattr(worker.model_runner, "eplb_state", None):
         _follow_balancer(balancer, tracer)
 
-    _at_shutdown(worker, lambda: tracer.close(_SHUTDOWN_SECONDS))
+    at_shutdown(worker, lambda: tracer.close(_SHUTDOWN_SECONDS))
 
 
-def follow_blind(worker: Worker, settings: Settings) -> None:
-    """Tracing could not start. `status` and the metrics must say that, and not just nothing."""
-    try:
-        identity = identify(worker, settings)
-    except Exception:  # which may be why it could not
-        identity = Identity({}, getattr(worker, "rank", 0))
-    monitor = Monitor(
-        settings, DiskWatch(settings.dir), lambda: identity.as_worker(settings, "blind")
-    )
-    _at_shutdown(worker, lambda: monitor.close(leaves_heartbeat=True))
-
-
-def _at_shutdown(worker: Worker, finish: Callable[[], None]) -> None:
+def at_shutdown(worker: Worker, finish: Callable[[], None]) -> None:
     def close() -> None:
         atexit.unregister(close)
         finish()

@@ -6,8 +6,9 @@ subclasses, in `older`.
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,12 @@ import numpy as np
 from torch import Tensor
 
 from nanprobe.device.ledger import UNLIMITED
-from nanprobe.engines.vllm.blocks import BlockOwners
-from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.common.patching import observe
 from nanprobe.errors import NanprobeError
-from nanprobe.tracer.step import StepBatch
+from nanprobe.tracer.step import Integers, StepBatch
 
 if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.block_table import BlockTables
     from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 # Gets a step's batch, and each request's length as the device has it.
 OnStep = Callable[[StepBatch, Tensor], None]
 OnLogits = Callable[[Tensor, Tensor], None]  # the logits, and the hidden states behind them
+Blocks = tuple[list[int], ...]  # one list for each group of layers
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class RunnerSeams:
         self.runner = runner
 
     def require_steps(self) -> None:
-        """Without steps there are no live rows, so no site would ever see anything."""
+        """Raise if steps cannot be followed, since no site would then see a live row."""
         names = *self.step_methods, "execute_model", "sample_tokens", "_dummy_run", "capture_model"
         if missing := [x for x in names if not callable(getattr(self.runner, x, None))]:
             raise NanprobeError(f"this vLLM's model runner has no {', '.join(missing)}")
@@ -58,7 +60,7 @@ class RunnerSeams:
         return bool(self.runner.uses_inputs_embeds and self.runner.is_first_pp_rank)
 
     def on_step(self, begin: OnStep) -> None:
-        """Before each forward, dummy ones aside."""
+        """Call `begin` before each forward that is not a dummy one."""
         owners = BlockOwners(self.runner)
 
         def prepared(batch: InputBatch, *arguments: Any) -> None:
@@ -73,7 +75,7 @@ class RunnerSeams:
         observe(self.runner, "prepare_inputs", after=prepared)
 
     def _graph_shape(self, *arguments: Any) -> Any:
-        """Picks it from the arguments of `prepare_inputs`."""
+        """Pick the batch's graph description out of the arguments of `prepare_inputs`."""
         return arguments[2]
 
     def on_embeddings(self, probe: Callable[[Tensor | None], None]) -> None:
@@ -81,7 +83,7 @@ class RunnerSeams:
             observe(self.runner.model_state, name, after=lambda result, *_, **__: probe(result))
 
     def on_model_output(self, probe: Callable[[Any], None]) -> None:
-        """Gives the hidden states, or what goes to the next pipeline stage."""
+        """Call `probe` with the hidden states, or with what goes to the next pipeline stage."""
 
         def executed(result: Any, *_: Any, **__: Any) -> None:
             if getattr(result, "tensors", None):
@@ -96,14 +98,14 @@ class RunnerSeams:
         observe(self.runner.model_state, "compute_sample_logits", after=probe)
 
     def mapped_blocks(self) -> int:
-        """The KV blocks that can be read. An extensible cache's shape has room for more."""
+        """Count the KV blocks that can be read. An extensible cache's shape has room for more."""
         if not hasattr(self.runner, "extensible_kv_cache"):  # as in earlier releases
             return UNLIMITED
         cache = self.runner.extensible_kv_cache
         return UNLIMITED if cache is None else cache.num_committed_blocks
 
     def paging(self, group: int, layer_name: str) -> Paging:
-        """`group` is the index of the layer's KV cache group."""
+        """Describe a layer's paging. `group` is the index of its KV cache group."""
         tables, buffers = self.runner.block_tables, self.runner.input_buffers
         lengths = {"seq_lens": buffers.seq_lens, "query_start_loc": buffers.query_start_loc}
         block_size = tables.block_sizes[group]
@@ -130,3 +132,42 @@ def _describe(batch: InputBatch, shape: BatchExecutionDescriptor) -> StepBatch:
         row_starts=(starts, batch.cu_num_logits_np[: count + 1].copy(), np.arange(count + 1)),
         graph_mode=shape.cg_mode.name.lower(),
     )
+
+
+class BlockOwners:
+    """Tracks which KV blocks each request owns. It runs only when blocks are handed out."""
+
+    def __init__(self, runner: GPUModelRunner) -> None:
+        self._runner = runner
+        self._tables: BlockTables
+        self._by_slot: list[Blocks] = [()] * runner.max_num_reqs
+        if hasattr(runner, "initialize_kv_cache"):
+            observe(runner, "initialize_kv_cache", after=self._listen)
+
+    def freeze(self, slots: Integers) -> Callable[[int, range], set[int]]:
+        """Return a lookup of today's owners. Block lists only grow, so a shallow copy will do."""
+        return functools.partial(self._blocks, self._by_slot.copy(), slots)
+
+    def _listen(self, *_: Any, **__: Any) -> None:
+        self._tables = self._runner.block_tables
+        observe(self._tables, "append_block_ids", after=self._append)
+
+    def _append(self, _: None, req_index: int, new_block_ids: Blocks, overwrite: bool) -> None:
+        if overwrite:
+            self._by_slot[req_index] = tuple(list(ids) for ids in new_block_ids)
+        else:
+            for held, ids in zip(self._by_slot[req_index], new_block_ids, strict=False):
+                held.extend(ids)
+
+    def _blocks(
+        self, by_slot: list[Blocks], slots: Integers, place: int, positions: range
+    ) -> set[int]:
+        return holding(positions, by_slot[slots[place]], self._tables.block_sizes)
+
+
+def holding(positions: range, blocks: Blocks, sizes: Sequence[int]) -> set[int]:
+    """Pick those of a request's KV blocks that hold these positions."""
+    found: set[int] = set()
+    for ids, size in zip(blocks, sizes, strict=False):
+        found.update(ids[positions.start // size : -(-positions.stop // size)])
+    return found - {0}  # the null block stands in for those that a sliding window has left

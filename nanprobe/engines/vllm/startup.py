@@ -6,42 +6,42 @@ now lies outside the sleep pool and is counted before vLLM sizes its KV cache.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nanprobe.device.link import Link
-from nanprobe.engines.vllm import (
-    attention,
-    batch,
-    compile_cache,
-    deep,
-    draft,
-    embeddings,
-    inventory,
-    lifecycle,
-    logits,
-    mlp,
-    moe,
-    weight_check,
-)
-from nanprobe.engines.vllm.identity import identify
+from nanprobe.device.link import HostLink
+from nanprobe.engines.common.patching import observe
+from nanprobe.engines.vllm import compile_cache, inventory, lifecycle, steps
 from nanprobe.engines.vllm.older import draft_v1, runner_v1
-from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.sites import attention, dense, hidden_states, logits, moe
+from nanprobe.engines.vllm.weights import check
 from nanprobe.errors import NanprobeError, log
+from nanprobe.incident.workers import WorkerState
 from nanprobe.settings import Settings
+from nanprobe.tracer.identity import Identity, describe_environment
+from nanprobe.tracer.monitor import Monitor
+from nanprobe.tracer.threads import DiskWatch
 from nanprobe.tracer.tracer import Tracer
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
 
 _START_SECONDS = 10.0
+_LAYER_SEAMS: dict[str, Callable[[Plan], None]] = {
+    "attention": attention.watch,
+    "MoE": moe.watch,
+    "dense layers": dense.watch,
+    "the list of layers": inventory.list_gaps,  # last, since it lists what has no site
+}
 
 
 def start(worker: Worker, settings: Settings) -> Tracer | None:
-    """Returns None, with the reason in the log, if the server has to go on untraced."""
+    """Start tracing. If that fails, log why and return None, so that the server goes on."""
     plan = None
     try:
-        plan = Plan(worker)
+        plan = Plan(worker, settings.level)
         return _start(worker, plan, settings)
     except Exception as error:
         for site in plan.sites if plan else ():
@@ -58,16 +58,16 @@ def _start(worker: Worker, plan: Plan, settings: Settings) -> Tracer:
     plan.seams.require_steps()
     compile_cache.separate_startup_plan(settings)
     with plan.seam("input_embeddings"):
-        embeddings.watch(plan)
+        hidden_states.watch_embeddings(plan)
     if settings.level != "light":
-        _watch_layers(plan, settings.level)
+        _watch_layers(plan)
     logits.watch(plan)
     with plan.seam("the draft model"):
-        (draft_v1 if runner_v1.is_present(plan.runner) else draft).watch(plan)
-    identity = identify(worker, settings)
-    rows = batch.row_capacities(plan.runner)
+        (draft_v1.watch if runner_v1.is_present(plan.runner) else logits.watch_draft)(plan)
+    identity = _identify(worker, settings)
+    rows = steps.row_capacities(plan.runner)
     assert worker.device is not None
-    tracer = Tracer(settings, Link(worker.device), plan.sites, rows, identity, plan.gaps)
+    tracer = Tracer(settings, HostLink(worker.device), plan.sites, rows, identity, plan.gaps)
     try:
         _follow(worker, plan, tracer, settings, identity.rank)
     except Exception:
@@ -78,10 +78,10 @@ def _start(worker: Worker, plan: Plan, settings: Settings) -> Tracer:
 
 def _follow(worker: Worker, plan: Plan, tracer: Tracer, settings: Settings, rank: int) -> None:
     plan.skip = tracer.coverage.add_gap
-    batch.follow_steps(plan, tracer)
-    batch.confirm_steps(worker, tracer)
+    steps.follow_steps(plan, tracer)
+    steps.confirm_steps(worker, tracer)
     lifecycle.follow(worker, tracer)
-    weight_check.follow(worker, tracer.note)
+    check.follow(worker, tracer.note)
 
     def on_warm(*_: Any) -> None:
         if plan.is_serving:
@@ -106,7 +106,7 @@ def _follow(worker: Worker, plan: Plan, tracer: Tracer, settings: Settings, rank
     observe(worker, "compile_or_warm_up_model", after=on_warm)
 
 
-def _watch_layers(plan: Plan, level: str) -> None:
+def _watch_layers(plan: Plan) -> None:
     parallel = plan.config.parallel_config
     if parallel.use_ubatching:
         plan.skip("the layers", "micro-batches run them twice in a step, on other rows")
@@ -115,26 +115,51 @@ def _watch_layers(plan: Plan, level: str) -> None:
     elif plan.config.cache_config.kv_sharing_fast_prefill:
         plan.skip("the layers", "with fast prefill, the later ones run on other rows")
     else:
-        with plan.seam("attention"):
-            attention.watch(plan)
-        with plan.seam("MoE"):
-            moe.watch(plan, gathers_deferred=level == "deep")
-        with plan.seam("dense layers"):
-            _watch_dense_layers(plan, level)
-        with plan.seam("the list of layers"):
-            inventory.list_gaps(plan)
+        for name, watch in _LAYER_SEAMS.items():
+            with plan.seam(name):
+                watch(plan)
 
 
-def _watch_dense_layers(plan: Plan, level: str) -> None:
-    reason = "sequence parallelism spreads their rows over ranks"
-    # Up to vLLM 0.31 that pass shards the residual, and a probe would sit inside its pattern.
-    if getattr(plan.config.compilation_config.pass_config, "enable_sp", False):
-        for block in inventory.blocks(plan):
-            plan.skip(block.path, reason)
-    elif level != "deep":
-        mlp.watch(plan)
-    elif deep.has_whole_rows(plan):
-        deep.watch(plan)
-    else:
-        plan.skip("the submodules", reason)
-        mlp.watch(plan)
+def follow_blind(worker: Worker, settings: Settings) -> None:
+    """Write a heartbeat that says `blind`, for a worker in which tracing could not start."""
+    try:
+        identity = _identify(worker, settings)
+    except Exception:  # which may be why it could not
+        identity = Identity({}, getattr(worker, "rank", 0))
+    monitor = Monitor(
+        settings, DiskWatch(settings.dir), lambda: identity.as_worker(settings, WorkerState.BLIND)
+    )
+    lifecycle.at_shutdown(worker, lambda: monitor.close(leaves_heartbeat=True))
+
+
+def _identify(worker: Worker, settings: Settings) -> Identity:
+    from vllm.distributed import get_pp_group, get_tp_group
+
+    config = worker.vllm_config
+    parallel, mode = config.parallel_config, config.compilation_config.mode
+    replica = parallel.data_parallel_index
+    assert worker.device is not None
+    stage = get_pp_group().rank_in_group
+    environment = describe_environment(worker.device) | {
+        "engine": "vllm",
+        "level": settings.level,
+        "model": Path(config.model_config.model).name,  # a full path may hold a user's name
+        "architecture": type(worker.get_model()).__name__,
+        "dtype": str(config.model_config.dtype).removeprefix("torch."),
+        "kv_cache_dtype": config.cache_config.cache_dtype,
+        "quantization": config.model_config.quantization,
+        "compilation": None if mode is None else mode.name,
+        "async_scheduling": config.scheduler_config.async_scheduling,
+        "parallel": {
+            "world_size": parallel.world_size,
+            "tp_size": parallel.tensor_parallel_size,
+            "pp_size": parallel.pipeline_parallel_size,
+            "dp_size": parallel.data_parallel_size,
+            "expert_parallel": parallel.enable_expert_parallel,
+            "tp_rank": get_tp_group().rank_in_group,
+            "pp_rank": stage,
+            "dp_rank": replica,
+        },
+    }
+    # `worker.rank` starts again in each data-parallel replica.
+    return Identity(environment, replica * parallel.world_size + worker.rank, stage)

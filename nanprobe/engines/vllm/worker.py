@@ -8,7 +8,7 @@ import secrets
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.common.patching import observe
 from nanprobe.errors import log, log_failure
 from nanprobe.settings import Settings
 
@@ -44,11 +44,11 @@ def install(settings: Settings) -> None:
 
 
 def _serve_front_end(settings: Settings) -> None:
-    """Neither part does anything in a worker."""
-    from nanprobe.engines.vllm import metrics
-    from nanprobe.engines.vllm.own_workers import OwnWorkers
+    """Add the metrics and the wait at shutdown. Neither does anything in a worker."""
+    from nanprobe.engines.common import front_end
+    from nanprobe.engines.common.front_end import OwnWorkers
 
-    metrics.install(workers := OwnWorkers(settings.dir, settings.server_id))
+    front_end.add_metrics(workers := OwnWorkers(settings.dir, settings.server_id))
 
     from vllm.v1.engine.utils import CoreEngineProcManager
 
@@ -56,10 +56,9 @@ def _serve_front_end(settings: Settings) -> None:
 
 
 def _start(worker: Worker, settings: Settings) -> None:
-    from nanprobe.engines.vllm import lifecycle
-    from nanprobe.engines.vllm.startup import start
+    from nanprobe.engines.vllm.startup import follow_blind, start
 
     if not hasattr(worker, "nanprobe_tracer"):
         vars(worker)["nanprobe_tracer"] = tracer = start(worker, settings)
         if tracer is None:
-            lifecycle.follow_blind(worker, settings)
+            follow_blind(worker, settings)

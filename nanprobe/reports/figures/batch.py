@@ -1,7 +1,7 @@
 """The batch's KV lengths, a column for each request."""
 
 from nanprobe.incident.record import Record, Request
-from nanprobe.reports.figures.svg import CHARACTER, WIDTH, Canvas, Figure, stride
+from nanprobe.reports.figures import CHARACTER, WIDTH, Canvas, Figure, stride
 
 _LEFT, _RIGHT = 76, WIDTH - 30
 _TOP, _BOTTOM = 34, 194

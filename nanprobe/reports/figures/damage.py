@@ -1,8 +1,10 @@
 """The damage: an output's rows by its heads or columns, with the padding set apart."""
 
+from nanprobe.incident import Cause
 from nanprobe.incident.record import Record
+from nanprobe.operations.spec import Columns
 from nanprobe.reports.analysis import FINITE, INF, MASKED, NAN, Analysis, Band, DamageMap
-from nanprobe.reports.figures.svg import WIDTH, Canvas, Figure, stride
+from nanprobe.reports.figures import WIDTH, Canvas, Figure, stride
 
 _LEFT, _RIGHT = 156, 690
 _TOP = 26
@@ -36,17 +38,17 @@ def _figure(record: Record, damage: DamageMap) -> Figure:
     canvas = Canvas(bottom + 4, "A map of the non-finite values in the output")
     cells = min(max(len(bands[0].cells), 1), _MAX_CELLS)
     width = (_RIGHT - _LEFT) / cells
-    gap = 0 if damage.unit == "vocabulary" else min(2, width / 6)
+    gap = 0 if damage.unit == Columns.VOCABULARY else min(2, width / 6)
     tops = [_TOP + at * height + _PADDING_GAP * band.padding for at, band in enumerate(bands)]
     for band, top in zip(bands, tops, strict=True):
         for cell, state in enumerate(_states(band)[:cells]):
-            style = _STYLES.get(state, _STYLES[FINITE])[0] + " faded" * band.padding
+            style = _STYLES.get(state, _STYLES[FINITE])[0] + (" faded" if band.padding else "")
             canvas.box(style, _LEFT + cell * width, top, width - gap, height - 2)
     for band, top in zip(bands, tops, strict=True):
         style, middle = "strong" if band.blamed else "muted", top + height / 2 - 1
         canvas.text(f"{style} end", _LEFT - 8, middle, _rows(band.first_row, band.rows), _LEFT - 8)
         canvas.text(style, _RIGHT + 10, middle, _remark(record, band), WIDTH - _RIGHT - 10)
-        if band.blamed and record.cause == "mismatch":
+        if band.blamed and record.cause == Cause.MISMATCH:
             canvas.box("ring wrong", _LEFT, top, _RIGHT - _LEFT - gap, height - 2)
     if live < len(bands):
         y = tops[live] - _PADDING_GAP / 2 - 1
@@ -60,7 +62,7 @@ def _figure(record: Record, damage: DamageMap) -> Figure:
 
 def _draw_axis(canvas: Canvas, damage: DamageMap, cells: int) -> None:
     width = (_RIGHT - _LEFT) / cells
-    if damage.unit == "vocabulary":
+    if damage.unit == Columns.VOCABULARY:
         canvas.text("muted", _LEFT, 10, f"Shares of the {damage.count:,} logits in a row")
         return
     canvas.text("muted end", _LEFT - 8, 10, damage.unit, _LEFT - 8)
@@ -85,8 +87,8 @@ def _remark(record: Record, band: Band) -> str:
     if band.padding:
         return "belongs to no request"
     words = [] if band.request is None else [f"request {band.request}"]
-    if band.blamed and record.cause != "manual":
-        words.append("disagrees" if record.cause == "mismatch" else "went bad here")
+    if band.blamed and record.cause != Cause.MANUAL:
+        words.append("disagrees" if record.cause == Cause.MISMATCH else "went bad here")
     return ", ".join(words)
 
 
@@ -95,6 +97,6 @@ def _caption(damage: DamageMap) -> str:
     if (rows := sum(band.rows for band in damage.bands)) < damage.source_rows:
         shown = _rows(damage.bands[0].first_row, rows)
         caption += f" Of its {damage.source_rows:,} rows, this shows {shown}."
-    if damage.unit == "vocabulary":
+    if damage.unit == Columns.VOCABULARY:
         caption += " Columns are sorted by their state, so that no token id can be read off."
     return caption

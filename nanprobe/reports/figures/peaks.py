@@ -2,19 +2,33 @@
 
 import bisect
 import math
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nanprobe.incident.record import Record
+from nanprobe.incident import Cause
+from nanprobe.incident.record import Origin, Record
 from nanprobe.incident.timeline import Timeline
-from nanprobe.reports.figures.peak_grid import Grid, reduce_timeline
-from nanprobe.reports.figures.svg import Canvas, Figure, runs, stride
+from nanprobe.operations import kind_named
+from nanprobe.reports.figures import Canvas, Figure, runs, site_label, stride
 
 _LEFT, _RIGHT = 156, 690  # of the heat map
 _FROM, _TO, _BEYOND = 722, 868, 900  # the profile's scale, and its place for NaN and Inf
 _TOP, _BELOW = 30, 56
 _SHADES = 9
 _LINE = 14  # the height of a label
+_PART_ROWS = 26  # with more, the parts of a layer share a row
+_ROWS = 132
+_COLUMNS = 256
+
+
+@dataclass(frozen=True)
+class Grid:
+    peaks: NDArray[np.float64]  # rows by columns, and negative where nothing ran
+    labels: list[str]
+    steps: list[int]  # the first of each column; the last column is the incident's step alone
+    origin: int | None  # its row
 
 
 def peaks_figure(record: Record, timeline: Timeline | None) -> Figure:
@@ -26,16 +40,19 @@ def peaks_figure(record: Record, timeline: Timeline | None) -> Figure:
     plot.draw_cells()
     plot.draw_profile()
     plot.draw_axes()
-    plot.draw_origin("captured" if record.cause == "manual" else "origin")
+    plot.draw_origin("captured" if record.cause == Cause.MANUAL else "origin")
     states = [("nan", "NaN", np.isnan(grid.peaks)), ("inf", "Inf", np.isposinf(grid.peaks))]
     states.append(("idle", "Did not run", grid.peaks < 0))
     legend = [(style, label) for style, label, cells in states if cells.any()]
-    legend += [("now round", "This step"), *[("range", "Earlier steps")] * (len(grid.steps) > 1)]
+    legend += [
+        ("now round", "This step"),
+        *([("range", "Earlier steps")] if len(grid.steps) > 1 else []),
+    ]
     return Figure(
         f"The largest output magnitude on rank {record.origin.rank}. Steps run from left to right, "
         "and each step from top to bottom.",
         plot.canvas.markup(),
-        legend + [("event", "An event, listed below")] * has_events,
+        legend + ([("event", "An event, listed below")] if has_events else []),
     )
 
 
@@ -134,3 +151,56 @@ class _Plot:
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= value < 100_000 else f"{value:.2g}"
+
+
+def reduce_timeline(timeline: Timeline, origin: Origin) -> Grid | None:
+    """Reduce a timeline to the figure's grid. Return None if no site ran."""
+    peaks, order = timeline.activity["peak"], timeline.activity["order"]
+    if not (ran := np.flatnonzero((order > 0).any(0)).tolist()):
+        return None
+    names, places = timeline.sites["name"].tolist(), _places(order)
+    labels, rows = _grid_rows(timeline, sorted(ran, key=lambda site: places[site]), places)
+    size = -(-len(rows) // _ROWS)
+    rows = [[s for row in rows[at : at + size] for s in row] for at in range(0, len(rows), size)]
+    last = len(peaks) - 1
+    starts = [*range(0, last, max(1, -(-last // _COLUMNS))), last]
+    # The maximum keeps a NaN.
+    columns = np.maximum.reduceat(peaks, starts, axis=0).astype(np.float64)
+    # A sampler's stage, or a module inside a site, has no column of its own.
+    found = [s for s in ran if names[s] == origin.site] or [
+        s for s in ran if order[last, s] == origin.order > 0
+    ]
+    return Grid(
+        np.stack([columns[:, sites].max(1) for sites in rows]),
+        labels[::size],
+        timeline.steps["step"][starts].tolist(),
+        next((at for at, sites in enumerate(rows) if found and found[0] in sites), None),
+    )
+
+
+def _grid_rows(
+    timeline: Timeline, ran: list[int], places: NDArray[np.float64]
+) -> tuple[list[str], list[list[int]]]:
+    """Give each row's label and sites. Prefill and decode share one, as few steps have both."""
+    names, kinds, numbers = (timeline.sites[key].tolist() for key in ("name", "kind", "layer"))
+    layers: dict[str, dict[str, list[int]]] = {}
+    for site in ran:
+        layer = numbers[site]
+        shared = kind_named(kinds[site]).part_of_layer if layer >= 0 else ""
+        part = site_label(shared or names[site], layer)
+        parts = layers.setdefault(f"layer {layer}" if layer >= 0 else part, {})
+        parts.setdefault(part, []).append(site)
+    whole = {name: [s for each in parts.values() for s in each] for name, parts in layers.items()}
+    ordered = sorted(layers, key=lambda name: places[whole[name]].mean())
+    rows = {part: sites for name in ordered for part, sites in layers[name].items()}
+    if len(rows) > _PART_ROWS:
+        rows = {name: whole[name] for name in ordered}
+    return list(rows), list(rows.values())
+
+
+def _places(order: NDArray[np.int32]) -> NDArray[np.float64]:
+    """Place each site from 0 to 1 within a step, since steps differ in their launches."""
+    weights = 1 / np.maximum(order.max(1), 1)
+    places: NDArray[np.float64] = np.einsum("s,sn->n", weights, order)
+    places /= np.maximum((order > 0).sum(0), 1)
+    return places

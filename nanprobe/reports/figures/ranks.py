@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from nanprobe.incident import Cause
 from nanprobe.incident.record import Record
-from nanprobe.reports.figures.svg import WIDTH, Canvas, Figure, origin_label
+from nanprobe.reports.figures import WIDTH, Canvas, Figure, origin_label
 from nanprobe.reports.report import Rank
 
 _LEFT, _FIRST, _LAST, _RIGHT = 76, 210, 500, 590
@@ -24,10 +25,10 @@ def ranks_figure(ranks: Sequence[Rank]) -> Figure:
     pitch = (_LAST - _FIRST) / max(len(moments) - 1, 2)
     places = {moment: _FIRST + at * pitch for at, moment in enumerate(moments)}
     for stage, order in moments[:: int(-(-_HEADING // pitch))]:
-        x, prefix = places[stage, order], f"stage {stage}, " * (moments[-1][0] > 0)
+        x, prefix = places[stage, order], (f"stage {stage}, " if moments[-1][0] > 0 else "")
         canvas.line("grid", x, _TOP - 6, x, bottom)
         canvas.text("muted middle", x, 10, f"{prefix}launch {order}", _HEADING + 14)
-    is_capture = ranks[0].record.cause == "manual"
+    is_capture = ranks[0].record.cause == Cause.MANUAL
     for lane, number in enumerate(lanes):
         y, rank = _TOP + (lane + 0.5) * height, by_number.get(number)
         style = "strong" if rank is ranks[0] else "muted"
@@ -54,7 +55,7 @@ def _moment(record: Record) -> tuple[int, int]:
 
 
 def _replica(record: Record) -> range:
-    """The ranks that ran this step together."""
+    """List the ranks that ran this step together."""
     parallel = record.environment.get("parallel")
     size = parallel.get("world_size") if isinstance(parallel, dict) else None
     if type(size) is not int or not 1 <= size <= 4096:
@@ -72,4 +73,4 @@ def _caption(recorded: int, silent: int) -> str:
             " A rank with no record saw nothing, or wrote to another host's folder."
             " If it did, the origin may be there."
         )
-    return caption + f" The first {_LANES} ranks are drawn." * (recorded + silent > _LANES)
+    return caption + (f" The first {_LANES} ranks are drawn." if recorded + silent > _LANES else "")

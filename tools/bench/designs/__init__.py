@@ -10,7 +10,7 @@ from bench.designs.step import Sizes, Step
 from bench.figures import Row, figure, paired
 from bench.gpu.graphs import graphed, stopwatch
 from nanprobe.device.ledger import read_hits
-from nanprobe.device.link import Link
+from nanprobe.device.link import HostLink
 
 _TARGET_MICROSECONDS = 50  # at batch 1, which leaves 30 of an 8 ms step's 1% for all else
 _Run = Callable[[], object]
@@ -60,7 +60,7 @@ def _designs(step: Step, can_overlap: bool) -> dict[str, _Run]:
 
 def _other_costs(step: Step, untraced: _Run, vocabulary: int, batch: int) -> dict[str, _Run]:
     ledger = step.buffers.ledger
-    link = Link(ledger.device)
+    link = HostLink(ledger.device)
     slot, page, event = (
         ledger.clone(),
         link.host_buffer(len(ledger), ledger.dtype),

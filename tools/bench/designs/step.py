@@ -89,7 +89,10 @@ class Step:
                     main.wait_stream(self._side)
 
         def fork(place: int) -> None:
-            return self._side.wait_stream(main) if place < last else self._probe(place)
+            if place < last:
+                self._side.wait_stream(main)
+            else:
+                self._probe(place)
 
         self._forward(self.healthy, fork, probe_the_previous_site)
 

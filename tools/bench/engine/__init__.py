@@ -14,7 +14,7 @@ from bench.engine import imports, inside
 from bench.figures import Row, figure
 from bench.sites import ROW_CAPACITIES, Shapes
 from nanprobe.device.ledger import Buffers
-from nanprobe.tracer.readback import ring_words
+from nanprobe.tracer.readback.ring import ring_words
 from rig import Engine, checkpoint
 from rig.checkpoints import weights
 

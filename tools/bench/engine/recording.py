@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import CellType, FunctionType
 from typing import Any
 
-from nanprobe.engines.vllm import patching
+from nanprobe.engines.common import patching
 
 
 @dataclass

@@ -10,23 +10,26 @@ from bench.gpu.graphs import graphed
 from nanprobe.device import layout
 from nanprobe.device.arena import drain
 from nanprobe.device.ledger import Buffers
-from nanprobe.device.link import Link
-from nanprobe.device.operands import Operand, OperandTable
+from nanprobe.device.link import HostLink
+from nanprobe.device.operands import OperandTable
 from nanprobe.device.selftest import self_test
+from nanprobe.incident import Role
 from nanprobe.numerics.formats import FLOATS, as_integers
+from nanprobe.operations.dense import MODULE
+from nanprobe.operations.spec import Keep, Operand, Scan
 from nanprobe.tracer.site import Site
 
 _PAGE = 16
 _OPERANDS = OperandTable(
     [
-        Operand("output", "output", layout.HEADS, layout.FINITE),
-        Operand("logits", "output", layout.ROWS, layout.CANDIDATES),
-        Operand("input", "input", layout.ROWS, layout.FINITE),
-        Operand("null_block", "cache", layout.WHOLE, layout.HAZARD),
-        Operand("cache", "cache", layout.PAGES),
-        Operand("table", "index", layout.TABLE),
-        Operand("lengths", "index", layout.LENGTHS),
-        Operand("starts", "index", layout.QUERY_STARTS),
+        Operand("output", Role.OUTPUT, Keep.HEADS, Scan.FINITE),
+        Operand("logits", Role.OUTPUT, Keep.ROWS, Scan.CANDIDATES),
+        Operand("input", Role.INPUT, Keep.ROWS, Scan.FINITE),
+        Operand("null_block", Role.CACHE, Keep.WHOLE, Scan.HAZARD),
+        Operand("cache", Role.CACHE, Keep.PAGES),
+        Operand("table", Role.INDEX, Keep.TABLE),
+        Operand("lengths", Role.INDEX, Keep.LENGTHS),
+        Operand("starts", Role.INDEX, Keep.QUERY_STARTS),
     ]
 )
 
@@ -41,10 +44,10 @@ class _Case:
 
 def run(device: torch.device) -> int:
     """Returns the number of checks. Raises at the first that fails."""
-    link, is_real = Link(device), device.type != "cpu"
+    link, is_real = HostLink(device), device.type != "cpu"
     self_test(link, "triton")
     self_test(link, "triton", lambda forward, values: graphed(lambda: forward(values)))
-    host = Link(torch.device("cpu"))
+    host = HostLink(torch.device("cpu"))
     # Only a GPU runs many programs at once, and only there can a repeat differ.
     cases = list(_cases(*((1000, 2048) if is_real else (4, 64))))
     for case in cases:
@@ -83,7 +86,7 @@ def _cases(rows: int, columns: int) -> Iterator[_Case]:
     yield _Case("pages that do not fit", paged, arena_bytes=48 << 10)
 
 
-def _outcome(case: _Case, kernels: str, link: Link) -> dict[str, Tensor]:
+def _outcome(case: _Case, kernels: str, link: HostLink) -> dict[str, Tensor]:
     """The ledger after a step of two launches, and what was copied."""
     tensors = {name: _moved(each, link.device) for name, each in case.tensors.items()}
     rows = len(next(iter(tensors.values())))
@@ -92,7 +95,7 @@ def _outcome(case: _Case, kernels: str, link: Link) -> dict[str, Tensor]:
     buffers.set_flags([layout.WANTED, 0], page, page.numpy())
     buffers.begin(1, 1, [rows - 1] * layout.SPACES, ticket=case.ticket)
     for index in range(2):
-        site = Site("", "", "", "", _OPERANDS, page_size=_PAGE)
+        site = Site("", MODULE, "", operands=_OPERANDS, page_size=_PAGE)
         site.bind(index, buffers)
         site.probe(tensors)
     outcome = {"ledger": (ledger := buffers.ledger.cpu())}

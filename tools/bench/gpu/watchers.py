@@ -9,7 +9,7 @@ from torch import Tensor
 from bench import sites
 from nanprobe.device import layout
 from nanprobe.device.ledger import Buffers, read_hits, site_words
-from nanprobe.device.link import Link
+from nanprobe.device.link import HostLink
 from nanprobe.tracer.site import Site
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Probes(Watcher):
         every += [sites.hidden_states(), *map(sites.logits, ("logits", "processed", "filtered"))]
         self._sites = dict(list(enumerate(every))[2 * layers * (level == "light") :])
         self._buffers = allocate(stack.device, list(self._sites.values()), tokens)
-        self._link, self._live = Link(stack.device), [tokens] * layout.SPACES
+        self._link, self._live = HostLink(stack.device), [tokens] * layout.SPACES
         self._page = self._link.host_buffer(len(self._buffers.ledger), torch.int64)
         self._slot, self._event = self._buffers.ledger.clone(), self._link.new_event()
 

@@ -33,8 +33,10 @@ def resolve(options: Mapping[str, Any]) -> VllmConfig:
 
 def decisions(config: VllmConfig) -> dict[str, str]:
     _pass_for_the_first_rank(config.parallel_config.tensor_parallel_size)
+    dtype = config.model_config.dtype
+    assert isinstance(dtype, torch.dtype)
     with set_current_vllm_config(config):
-        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+        with set_default_torch_dtype(dtype), torch.device("meta"):
             model = initialize_model(config)
         current_platform.update_block_size_for_backend(config)
     found = defaultdict(set)

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from nanprobe.engines.vllm import draft
-from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.sites import logits
 
 
 def watch(plan: Plan) -> None:
@@ -16,7 +16,7 @@ def watch(plan: Plan) -> None:
     if not hasattr(drafter, "_greedy_sample") or getattr(drafter, "parallel_drafting", False):
         plan.skip("the draft model", f"{type(drafter).__name__} drafts several rows at once")
         return
-    site = draft.add_site(plan, model)
+    site = logits.add_draft_site(plan, model)
 
     def probe(logits: Tensor | None, hidden_states: Tensor, *_: Any, **__: Any) -> None:
         # The later levels of a tree of drafts have several rows a request.

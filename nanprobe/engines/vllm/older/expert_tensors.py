@@ -19,7 +19,7 @@ def loose_scales(experts: Any) -> dict[str, Tensor]:
 
 
 def constants(kernel: Any) -> tuple[str, ...]:
-    """What later releases list as the kernel's `kept_constants`."""
+    """Name the tensors that later releases list as the kernel's `kept_constants`."""
     if not type(kernel).__name__.startswith("TrtLlmNvFp4"):
         return ()
     return tuple(name for name in _CONSTANTS if hasattr(kernel, name))

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.common.patching import observe
 
 # Where the oldest methods keep what the others call `w13_weight` and `w2_weight`.
 _PACKED = {"w13_weight": "w13_weight_packed", "w2_weight": "w2_weight_packed"}
@@ -43,7 +43,7 @@ class LayerAsRunner:
         self.shared_experts = shared if is_wrapped else SimpleNamespace(_layer=shared)
 
     def scalars(self, form: str) -> dict[str, str]:
-        """These kernels route for themselves, and are given the bias rounded anew in each call."""
+        """Record the dtype to which these kernels round the routing bias in each call."""
         is_rounded = form in ("NVFP4", "INT4") and self._layer.quant_method.is_monolithic
         return {"bias_dtype": "bfloat16"} if is_rounded else {}
 
@@ -54,7 +54,7 @@ class LayerAsRunner:
         probe: Callable[..., None],
         forget: Callable[[], None],
     ) -> None:
-        """Calls each with the arguments that it gets in later releases."""
+        """Wrap the layer so that each callback gets the same arguments as in later releases."""
 
         def entered(layer: Any, hidden_states: Tensor, router_logits: Tensor, *_: Any) -> None:
             note_logits(hidden_states, router_logits)  # a placeholder, if the gate runs inside

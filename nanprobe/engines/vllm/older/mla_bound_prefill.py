@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from nanprobe.engines.vllm.mla_probes import after_new_tokens
+from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.older import mla_whole_chunks
-from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.vllm.sites.mla_probes import after_new_tokens
 
 _METHOD = "_run_prefill_new_tokens"
 # By the bound method's suffix, the name that later releases give the same kernel.
@@ -18,7 +18,7 @@ def is_present(layer: Any) -> bool:
 
 
 class BoundPrefill:
-    """Stands for the backend object."""
+    """Stands in for the prefill backend object of later releases."""
 
     def __init__(self, impl: Any) -> None:
         self._impl, self.scale = impl, impl.scale
@@ -46,7 +46,7 @@ class BoundPrefill:
 
 
 def _usual(result: Any, v: Tensor) -> tuple[Tensor, Tensor | None]:
-    """FA2's output is padded to the keys' width, and cuDNN's LSE is not heads by tokens."""
+    """Trim FA2's padded output, and turn cuDNN's LSE into heads by tokens like the others."""
     output, lse = result if isinstance(result, tuple) else (result, None)
     is_usual = lse is not None and lse.shape == (output.shape[1], len(output))
     return output[..., : v.shape[-1]], lse if is_usual else None

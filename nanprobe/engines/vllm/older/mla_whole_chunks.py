@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nanprobe.engines.vllm.mla_probes import (
+from nanprobe.engines.common.patching import observe
+from nanprobe.engines.vllm.sites.mla_probes import (
     Call,
     after_new_tokens,
     merge_operands,
     probe_prefill,
     running,
 )
-from nanprobe.engines.vllm.patching import observe
 
 _LAYER_MODULE = "vllm.model_executor.layers.attention.mla_attention"
 
@@ -32,7 +32,7 @@ def is_present() -> bool:
 
 
 def keys_in_chunks(context: Any, first: int) -> list[dict[int, int]]:
-    """`first` is the first prefill's place in the batch."""
+    """Count each request's keys in each chunk. `first` is the first prefill's batch index."""
     chunks = context.seq_lens.tolist()
     return [{at: keys for at, keys in enumerate(chunk, first) if keys} for chunk in chunks]
 
@@ -87,13 +87,13 @@ def _after_merge(result: None, *arguments: Any, **keywords: Any) -> None:
 
 
 def _key_counts(call: Call) -> NDArray[np.int32]:
-    """Chunks by requests. vLLM keeps this tensor on the host."""
+    """Read the number of keys by chunk and request, which vLLM keeps on the host."""
     counts: NDArray[np.int32] = call.metadata.prefill.chunked_context.seq_lens.numpy()
     return counts
 
 
 def _runs_with_keys(call: Call, chunk: int) -> Iterator[tuple[int, int, slice]]:
-    """Each run's first request and the one after its last, and its rows, among the prefills."""
+    """Yield each run of prefill requests that have keys in a chunk: start, stop and rows."""
     if call.batch is None:  # a dummy step has no live rows
         return
     starts = np.cumsum([0, *call.batch.query_lens[call.metadata.num_decodes :]]).tolist()

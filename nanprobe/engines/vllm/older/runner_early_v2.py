@@ -1,13 +1,20 @@
-"""The V2 model runner of 0.27 to 0.33. From 0.29 it is the default for every model."""
+"""The V2 model runner of 0.27 to 0.33, and its drafters. From 0.29 it is every model's default."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.common.patching import Observer, observe
 from nanprobe.engines.vllm.runner import OnLogits, Paging, RunnerSeams
 from nanprobe.errors import NanprobeError
+
+# Today all of these derive from `AutoRegressiveSpeculator`.
+ONE_ROW_A_REQUEST = {
+    "PlainDraftModelSpeculator",
+    "StandaloneARSpeculator",
+    "TargetDependentARSpeculator",
+}
 
 
 def is_present(runner: Any) -> bool:
@@ -67,3 +74,14 @@ class EarlyRunnerV2(RunnerSeams):
         observe(
             self.runner, "sample", before=lambda *_: sampling.append(True), always=sampling.clear
         )
+
+
+def drafts_through_model(speculator: Any) -> bool:
+    """Whether the drafter calls its model's head directly, as it does up to 0.31."""
+    return not hasattr(speculator, "compute_draft_logits")
+
+
+def listen_to_drafts(model: Any, on_logits: Observer, on_top_tokens: Observer) -> None:
+    observe(model, "compute_logits", after=on_logits)
+    if hasattr(model, "get_top_tokens"):
+        observe(model, "get_top_tokens", after=on_top_tokens)

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from nanprobe.engines.vllm.blocks import Blocks, holding
-from nanprobe.engines.vllm.patching import observe
-from nanprobe.engines.vllm.runner import OnLogits, OnStep, Paging, RunnerSeams
+from nanprobe.engines.common.patching import observe
+from nanprobe.engines.vllm.runner import Blocks, OnLogits, OnStep, Paging, RunnerSeams, holding
 from nanprobe.tracer.step import StepBatch
 
 
@@ -22,7 +21,7 @@ def is_present(runner: Any) -> bool:
 
 
 def seq_lens(runner: Any) -> Tensor:
-    """On the device. 0.18 pairs the tensor with a copy on the host."""
+    """Find the KV lengths on the device. In 0.18 they are paired with a host copy."""
     lengths: Tensor = getattr(runner.seq_lens, "gpu", runner.seq_lens)
     return lengths
 
@@ -69,7 +68,7 @@ class RunnerV1(RunnerSeams):
         self._vouch_in_dummy_steps(probe)
 
     def _vouch_in_dummy_steps(self, probe: Callable[[None], None]) -> None:
-        """Warm-up goes round these seams, so the first real step has to show that they work."""
+        """Mark these probes as run in warm-up, which bypasses them. A real step checks them."""
         observe(self.runner, "_dummy_run", after=lambda *_, **__: probe(None))
 
     def on_logits(self, probe: OnLogits) -> None:

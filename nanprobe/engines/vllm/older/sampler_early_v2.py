@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from nanprobe.engines.vllm.patching import observe
+from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.plan import Plan
-from nanprobe.engines.vllm.sampler import Scans, custom_processors, sampler_of, watch_stages
+from nanprobe.engines.vllm.sites.sampler import Scans, custom_processors, sampler_of, watch_stages
 
 
 def is_present(runner: Any) -> bool:
@@ -34,7 +34,7 @@ def watch(plan: Plan) -> None:
             scans.on_filtered(result[1])
 
     def on_drawn_either_way(result: tuple[Tensor, Tensor], *_: Any, **__: Any) -> None:
-        """Up to 0.29 nothing says whether a fused kernel drew, so both of them are scanned."""
+        """Scan both the draw and the logits. Up to 0.29, a fused kernel is not announced."""
         scans.on_fused(*result)
         scans.on_filtered(result[1])
 

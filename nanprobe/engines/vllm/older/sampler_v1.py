@@ -13,11 +13,16 @@ import torch
 from torch import Tensor
 
 from nanprobe.device import layout
+from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.older import runner_v1
-from nanprobe.engines.vllm.patching import observe
 from nanprobe.engines.vllm.plan import Plan
-from nanprobe.engines.vllm.sampler_requests import Arrivals
-from nanprobe.engines.vllm.sampler_sites import SamplerSite, add_sites, drawn_logit
+from nanprobe.engines.vllm.sites.sampler import (
+    SamplingHistory,
+    add_sites,
+    drawn_logit,
+    find_stage,
+    leave_out,
+)
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics.strides import span_bytes, strided_view
 from nanprobe.tracer.site import Site
@@ -34,7 +39,9 @@ class _Draw:
 
 
 def watch(plan: Plan) -> None:
-    runner, sampler, scans = plan.runner, plan.runner.sampler, _Scans(plan)
+    runner = plan.runner
+    sampler = plan.runner.sampler
+    scans = _Scans(plan)
     if plan.config.speculative_config is not None:
         plan.skip("the sampler, where it verifies drafts", "V1 samples those rows in two parts")
     observe(sampler, "forward", before=scans.on_logits, after=scans.finish, always=scans.drop)
@@ -46,23 +53,16 @@ def watch(plan: Plan) -> None:
     observe(runner, "_sample", before=scans.begin, after=scans.check, always=scans.forget)
 
 
-class _SiteByPlace(SamplerSite):
-    def find_stage(self, snapshot: Snapshot) -> tuple[Site, Snapshot]:
-        """The probe was given the requests' lengths, which spares each step a gather."""
-        if saved := snapshot.tensors.get("positions"):
-            positions = replace(saved, tensor=saved.tensor.long() - 1, source=None)
-            snapshot = replace(snapshot, tensors=snapshot.tensors | {"positions": positions})
-        return super().find_stage(snapshot)
-
-
 class _Scans:
-    """Observers, in the order in which a step calls them. A row's slot is its place."""
+    """The sampler's observers, in the order of a step. A row's slot is its batch index."""
 
     def __init__(self, plan: Plan) -> None:
-        runner, self._plan, self._arrivals = plan.runner, plan, Arrivals()
+        runner = plan.runner
+        self._plan = plan
+        self._arrivals = SamplingHistory()
         processors = runner.input_batch.logitsprocs.all
         self._custom = sum(type(each).__module__ != _BUILT_IN for each in processors)
-        sites = add_sites(plan, self._custom, self._arrivals, _SiteByPlace)
+        sites = add_sites(plan, self._custom, self._refine)
         self._processors, self._filter, _, self._logprobs = sites
         self._places = torch.arange(runner.max_num_reqs, dtype=torch.int32, device=runner.device)
         self._tenants: dict[int, Any] = {}  # each place's sampling parameters
@@ -73,11 +73,11 @@ class _Scans:
         self._draw: _Draw | None = None
 
     def leave_out_unfinished(self, *_: Any, **__: Any) -> None:
-        """Before the logits are scanned, or this would erase that scan's marks."""
+        """Ignore unfinished prefills. Call it before the logits' scan, whose marks it erases."""
         if (batch := self._plan.batch) and batch.row_starts:
             discarded = self._plan.runner.discard_request_mask.np[: len(batch.request_ids)]
             places, starts = np.flatnonzero(discarded).tolist(), batch.row_starts[layout.LOGITS]
-            self._finished_rows = self._processors.leave_out(places, starts)
+            self._finished_rows = leave_out(self._processors, places, starts)
 
     def on_grammar(self, grammar_output: Any) -> None:
         self._has_grammar = grammar_output is not None
@@ -128,7 +128,7 @@ class _Scans:
         draw.unscanned, draw.is_filtered = logits, True
 
     def on_drawn(self, result: tuple[Tensor, Any], logits: Tensor, *_: Any, **__: Any) -> None:
-        """Nothing says whether a fused kernel drew, so both its draw and the logits are scanned."""
+        """Scan both the draw and the logits, since nothing says whether a fused kernel drew."""
         if (draw := self._draw) and draw.is_filtered:
             draw.operands["drawn_logit"] = drawn_logit(logits, result[0])
 
@@ -141,7 +141,7 @@ class _Scans:
             self._scan(draw, drawn)
 
     def drop(self) -> None:
-        """vLLM's memory budget counts on the logits being freed."""
+        """Let go of the logits, because vLLM's memory budget counts on their being freed."""
         self._draw = None
 
     def check(self, *_: Any, **__: Any) -> None:
@@ -150,6 +150,13 @@ class _Scans:
 
     def forget(self) -> None:
         self._wanted_rows, self._is_owed = 0, False
+
+    def _refine(self, site: Site, snapshot: Snapshot) -> tuple[Site, Snapshot]:
+        """Turn the requests' lengths into positions. Doing that here spares each step a gather."""
+        if saved := snapshot.tensors.get("positions"):
+            positions = replace(saved, tensor=saved.tensor.long() - 1, source=None)
+            snapshot = replace(snapshot, tensors=snapshot.tensors | {"positions": positions})
+        return find_stage(self._arrivals, site, snapshot)
 
     def _scan(self, draw: _Draw, drawn: dict[str, Tensor]) -> None:
         logits, draw.unscanned = draw.unscanned, None

@@ -4,6 +4,7 @@ The probe copies each block's two halves as they lie. The writer then joins them
 a key and its value that the format has.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -19,15 +20,15 @@ def is_present(cache: Tensor) -> bool:
 
 
 def halves(cache: Tensor) -> Tensor:
-    """Blocks by 2 by each half's memory. FlashAttention has the 2 first."""
+    """View the cache as blocks by 2 by each half's memory. FlashAttention has the 2 first."""
     blocks = _by_block(cache)
     return blocks.as_strided((len(blocks), 2, blocks[0, 0].numel()), (*blocks.stride()[:2], 1))
 
 
-def join_in_snapshots(site: Site, cache: Tensor) -> None:
+def joiner(cache: Tensor) -> Callable[[Site, Snapshot], tuple[Site, Snapshot]]:
     shape, strides = cache.shape[2:], cache.stride()[2:]  # of one half: slots, heads, width
 
-    def join(snapshot: Snapshot) -> tuple[Site, Snapshot]:
+    def join(site: Site, snapshot: Snapshot) -> tuple[Site, Snapshot]:
         tensors = dict(snapshot.tensors)
         for name in tensors.keys() & {"kv_cache", "null_block"}:
             kept = tensors[name].tensor
@@ -38,7 +39,7 @@ def join_in_snapshots(site: Site, cache: Tensor) -> None:
             tensors[name] = replace(tensors[name], tensor=joined)
         return site, replace(snapshot, tensors=tensors)
 
-    site.refine = join
+    return join
 
 
 def _by_block(cache: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""What every engine's hooks share."""

@@ -1,0 +1,1 @@
+"""One file for each place in vLLM at which probes are launched."""

@@ -1,0 +1,1 @@
+"""Reads the weights and scales of vLLM's layers, whatever their quantisation."""

@@ -1,0 +1,133 @@
+"""A kernel's call as plain data, which either this process or a generated script can run."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nanprobe.errors import UnavailableError
+from nanprobe.incident import Role
+from nanprobe.incident.snapshot import Saved, Snapshot
+from nanprobe.numerics.formats import as_integers
+from nanprobe.numerics.strides import span, span_bytes
+from nanprobe.operations.common import standalone
+from nanprobe.operations.spec import Release
+
+# Takes the operands and scalars by name. Gives outputs under the snapshot's names, rows first.
+# A script gets its source, so it imports what it needs, and uses only torch and other functions.
+Launch = Callable[..., dict[str, torch.Tensor]]
+Scalar = bool | int | float | None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The last arguments of `standalone.place`."""
+
+    dtype: torch.dtype
+    shape: list[int]
+    strides: list[int]
+    address_mod_256: int = 0
+
+
+@dataclass
+class Call:
+    launch: Launch
+    scalars: dict[str, Scalar]  # never text, since they become a script's source
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    stored: dict[str, torch.Tensor] = field(default_factory=dict)
+    is_bad: Callable[[torch.Tensor], torch.Tensor] = standalone.is_non_finite
+    only_bad_rows: bool = False  # the other rows' operands may be incomplete
+    notes: list[str] = field(default_factory=list)  # how this differs from the recorded call
+
+    @property
+    def size(self) -> int:
+        """Count the operands' bytes on the device."""
+        layouts = self.layouts.values()
+        return sum(span(each.shape, each.strides) * each.dtype.itemsize for each in layouts)
+
+    def add(self, name: str, value: Saved | torch.Tensor) -> None:
+        saved = value if isinstance(value, Saved) else Saved(value, Role.INPUT)
+        if not saved.tensor.numel():
+            raise UnavailableError(f"{name} is empty")
+        self.add_output(name, saved)
+        self.stored[name] = span_bytes(saved.tensor)
+
+    def add_saved(self, snapshot: Snapshot, *names: str) -> None:
+        for name in names:
+            self.add(name, snapshot.operand(name))
+
+    def add_output(self, name: str, like: Saved) -> None:
+        tensor = like.tensor
+        self.layouts[name] = Layout(tensor.dtype, [*tensor.shape], [*tensor.stride()], _at(like))
+
+    def add_scattered(
+        self, name: str, kept: Saved, ids: list[int], wanted: Iterable[int], strides: list[int]
+    ) -> None:
+        """Puts the entries of axis 0 at `ids`, and zeros at the other `wanted` ones."""
+        blank, tensor = sorted(set(wanted) - set(ids)), kept.tensor
+        if len(ids) != len(tensor) or min([*ids, *blank, *strides]) < 0:
+            raise UnavailableError(f"the ids or strides of {name} do not fit it")
+        shape = [max(ids + blank) + 1, *tensor.shape[1:]]
+        self.layouts[name] = Layout(tensor.dtype, shape, strides, _at(kept))
+        self.stored[name] = as_integers(tensor).contiguous()
+        self.stored[f"{name}.ids"] = torch.tensor(ids, dtype=torch.int64)
+        self.stored[f"{name}.blank_ids"] = torch.tensor(blank, dtype=torch.int64)
+
+    def run(self, device: torch.device) -> dict[str, torch.Tensor]:
+        """Launch the kernel on fresh copies, since it may write over its operands."""
+        operands = {
+            name: standalone.place(self.stored, name, device, **vars(layout))
+            for name, layout in self.layouts.items()
+        }
+        return self.launch(**operands, **self.scalars)
+
+
+def real(snapshot: Snapshot, name: str, default: float | None = None) -> float:
+    """Read a float scalar. It may be non-finite, since a bad scale may be the fault."""
+    if default is not None and snapshot.scalars.get(name) is None:
+        return default
+    return float(snapshot.scalar(name))
+
+
+def integer(snapshot: Snapshot, name: str, default: int | None = None) -> int:
+    value: Any = snapshot.scalars.get(name)
+    if value is None:
+        value = snapshot.scalar(name) if default is None else default
+    if type(value) is not int or not 0 <= value < 1 << 31:
+        raise UnavailableError(f"{name} is not a plausible count")
+    return value
+
+
+def packed_strides(shape: Iterable[int]) -> list[int]:
+    sizes = list(shape)
+    return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+
+
+def require_bounds(snapshot: Snapshot, name: str, rows: int) -> list[int]:
+    """Read where each request's rows start, and refuse starts that lie outside the operands."""
+    bounds: list[int] = snapshot.operand(name).tensor.tolist()
+    if len(bounds) < 2 or bounds != sorted(bounds) or not 0 <= bounds[0] <= bounds[-1] <= rows:
+        raise UnavailableError(f"{name} points outside its operand")
+    return bounds
+
+
+def _at(saved: Saved) -> int:
+    address = saved.source.address_mod_256 % 256 if saved.source else 0
+    return address - address % saved.tensor.element_size()
+
+
+Prepare = Callable[[Snapshot, Release], Call]  # the release is the one that wrote the snapshot
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A real kernel that a snapshot can be run on. Its package is imported only at the launch."""
+
+    name: str  # for --backend
+    prepare: Prepare
+    recorded_as: str | None = None  # a pattern that matches the record's backend
+    packages: tuple[str, ...] = ("vllm",)
+    find_device: Callable[[], torch.device | None] = standalone.find_device
+    other_name: str | None = None

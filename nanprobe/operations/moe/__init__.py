@@ -1,0 +1,23 @@
+"""A mixture of experts on one rank: the router, this rank's experts and the shared experts."""
+
+from nanprobe.incident import Role
+from nanprobe.operations.spec import Kind, Operand, Operation, Scan
+
+MOE = Operation(
+    name="moe",
+    family=__name__,
+    kind=Kind("moe", "the MoE ({backend})", feeds_residual=True),
+    operands=(
+        Operand("output", Role.OUTPUT, scan=Scan.FINITE),
+        Operand("shared_output", Role.OUTPUT, scan=Scan.FINITE),
+        Operand("input", Role.INPUT, scan=Scan.FINITE),
+        Operand("input_as_logits", Role.INPUT, scan=Scan.FINITE),
+        Operand("shared_input", Role.INPUT),
+        Operand("router_logits", Role.INNER),  # an input, where the gate runs outside the site
+        Operand("topk_weights", Role.INNER),
+        Operand("topk_ids", Role.INDEX, is_structure=True),
+    ),
+)
+
+OPERATIONS = (MOE,)
+KINDS = (MOE.kind,)

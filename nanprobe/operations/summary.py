@@ -1,0 +1,112 @@
+"""Puts a record into words, for the log and for every report."""
+
+import re
+from typing import NamedTuple
+
+from nanprobe.incident import Cause
+from nanprobe.incident.record import Origin, Record
+from nanprobe.operations import kind_named
+
+
+class Wording(NamedTuple):
+    sentence: str  # {what} is the site, and {where} its layer, rank and KV length
+    meaning: str
+    headline: str = "NaN or Inf in"  # starts a report's title
+
+
+WORDINGS: dict[str, Wording] = {
+    Cause.COMPUTED: Wording(
+        "{what} produced NaN or Inf from finite operands{where}",
+        "The operands were finite, and the output was not.",
+    ),
+    Cause.OVERFLOW: Wording(
+        "{what} overflowed its number format{where}",
+        "The true value is finite, but beyond the range of the dtype.",
+        "Overflow in",
+    ),
+    Cause.BAD_INPUT: Wording(
+        "{what} was given NaN or Inf{where}; it arose {since}",
+        "The fault arose before this site, in something that was not watched.",
+        "NaN or Inf reached",
+    ),
+    Cause.BAD_WEIGHT: Wording(
+        "{what} produced NaN or Inf from a bad weight or scale{where}",
+        "A weight or scale is non-finite, or zero where it divides.",
+        "A bad weight in",
+    ),
+    Cause.CACHE: Wording(
+        "{what} read NaN or Inf from the KV cache{where}",
+        "A live KV slot from an earlier step was already bad.",
+        "NaN or Inf in the KV cache of",
+    ),
+    Cause.CACHE_TAIL: Wording(
+        "{what} is suspected of reading NaN or Inf from unused KV slots{where}",
+        "Suspected: the live KV slots are finite, and unused ones are not.",
+    ),
+    Cause.PADDING_LEAK: Wording(
+        "{what} is suspected of spreading NaN or Inf from padding rows{where}",
+        "Suspected: the live inputs are finite, and padding rows are not.",
+    ),
+    Cause.EMPTY_ROW: Wording(
+        "{what} left a row of logits with no candidate{where}",
+        "A sampler stage left a row of logits with no token to draw.",
+        "No candidate token after",
+    ),
+    Cause.MISMATCH: Wording(
+        "{what} produced finite values that are far from the reference{where}",
+        "Every value is finite, but an audit found them too far from the reference.",
+        "Wrong values from",
+    ),
+    Cause.MANUAL: Wording(
+        "{what} was captured on request{where}",
+        "This snapshot was asked for. No fault set it off.",
+        "A capture of",
+    ),
+    Cause.UNKNOWN: Wording(
+        "{what} was the first watched site to show NaN or Inf{where}",
+        "What was kept cannot decide the cause.",
+    ),
+}
+_WHEN = {"dummy": "in a dummy step", "warm_up": "during warm-up"}
+
+
+def wording_of(record: Record) -> Wording:
+    """Look up the words for a record's cause, which may be one that a later release added."""
+    return WORDINGS.get(record.cause) or WORDINGS[Cause.UNKNOWN]._replace(meaning="")
+
+
+def summarize(record: Record) -> str:
+    """Say in one sentence what broke, where, and at which KV length."""
+    origin, clean = record.origin, record.last_clean_site
+    where = "" if origin.layer is None else f" in layer {origin.layer}"
+    parallel = record.environment.get("parallel")
+    if origin.rank or (isinstance(parallel, dict) and parallel.get("world_size", 1) != 1):
+        where += f" on rank {origin.rank}"
+    if lengths := kv_lengths(record):
+        where += f" at KV length {lengths}"
+    since = f"after {clean}" if clean else "before the first watched site"
+    what = describe_site(origin)
+    if origin.model == "draft":
+        what, since = "the draft model's logits layer", "inside the draft model"
+    if not what.startswith(origin.site):
+        what = what[0].upper() + what[1:]
+    kind = kind_named(origin.kind)
+    sentence = kind.sentence or wording_of(record).sentence
+    if not record.batch.affected:
+        sentence = kind.sentence_if_no_request or sentence
+    when = _WHEN.get(record.batch.purpose, "while serving")
+    return sentence.format(what=what, where=where, since=since, when=when) + "."
+
+
+def describe_site(origin: Origin) -> str:
+    """Name a site for use in a sentence, such as "FA4 prefill attention"."""
+    version = re.search(r"\bFA\d\b", origin.backend)
+    kernel = version[0] if version else origin.backend
+    title = kind_named(origin.kind).title
+    return title.format(site=origin.site, backend=origin.backend, kernel=kernel)
+
+
+def kv_lengths(record: Record) -> str:
+    """Give the KV length of the requests that were hit, as one number or a range."""
+    lengths = sorted({request.kv_len for request in record.batch.affected})
+    return " to ".join(map(str, lengths[:1] + lengths[1:][-1:]))

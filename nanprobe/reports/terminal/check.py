@@ -1,0 +1,100 @@
+"""What `check` prints."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from nanprobe.check import Checked, Finding
+from nanprobe.incident.ranks import Event
+from nanprobe.operations.summary import summarize
+from nanprobe.reports import terminal
+
+_SHOWN = 5
+_HEADLINES = {
+    "yes": "yes: this shows a numerical fault.",
+    "possible": "possible: this could be a numerical fault.",
+    "no": "no: this shows none of the known signs of a numerical fault.",
+}
+_THINK_TAG = (
+    "A reply closes a think tag that it never opened. That is a matter of the chat template or "
+    "the reasoning parser: the template opens the tag in the prompt, so the server needs the "
+    "model's --reasoning-parser. If it has one, check --chat-template, and that the request's "
+    "chat_template_kwargs switch thinking the way that the parser expects."
+)
+
+
+def advice(checked: Checked, folder: Path, events: Sequence[Event]) -> list[str]:
+    lines = [_THINK_TAG] if checked.has_stray_think_tag else []
+    if checked.numerical == "no" or checked.findings:
+        return lines
+    if not events:
+        return [
+            *lines,
+            f"{folder} holds no incident. If the server ran under NANPROBE=1, give its folder "
+            "with --incidents. If not, start vLLM with NANPROBE=1 to record the next fault.",
+        ]
+    if any(symptom.replies for symptom in checked.symptoms):
+        why = "No incident names this reply, but an incident keeps the ids of recent repeats only."
+    else:
+        why = "The file has no reply's id by which to find an incident."
+    latest = max(events, key=lambda event: event.origin.record.time).origin
+    return [
+        *lines,
+        f"{why} Compare times with: nanprobe list {shlex.quote(str(folder))}",
+        f"The latest incident there is {latest.record.id}: {summarize(latest.record)}",
+    ]
+
+
+def check_object(checked: Checked, advice: list[str]) -> dict[str, Any]:
+    return {
+        "numerical": checked.numerical,
+        "symptoms": [asdict(symptom) for symptom in checked.symptoms],
+        "incidents": [_finding_object(finding) for finding in checked.findings],
+        "advice": advice,
+    }
+
+
+def print_check(checked: Checked, advice: list[str]) -> None:
+    terminal.line(_HEADLINES[checked.numerical], "bold")
+    for symptom in checked.symptoms:
+        where = f"line {symptom.line}"
+        if symptom.count > 1:
+            where += f", and {symptom.count - 1:,} more"
+        lines = [symptom.detail, symptom.meaning]
+        if symptom.replies:
+            lines.append(f"In {', '.join(symptom.replies)}")
+        terminal.section(f"{symptom.name} ({where})", lines)
+    for finding in checked.findings[:_SHOWN]:
+        origin = finding.event.origin
+        terminal.section(f"Incident {origin.record.id}", list(_describe(finding)))
+        terminal.line(f"Next: nanprobe show {shlex.quote(str(origin.path))}")
+    if (hidden := len(checked.findings) - _SHOWN) > 0:
+        terminal.line(f"and {hidden:,} more incidents; --json lists them all")
+    terminal.section("Where to look", advice)
+
+
+def _describe(finding: Finding) -> Iterator[str]:
+    record = finding.event.origin.record
+    yield summarize(record)
+    matches = list(finding.matches.values())
+    for _, request, step, time in matches[:_SHOWN]:
+        verb = "It hit" if step == record.step else "A repeat of it hit"
+        yield f"{verb} {request.id} in a {request.phase} at KV length {request.kv_len}, at {time}."
+    if matches[_SHOWN:]:
+        yield f"And {len(matches) - _SHOWN:,} more requests."
+
+
+def _finding_object(finding: Finding) -> dict[str, Any]:
+    origin = finding.event.origin
+    return {
+        "id": origin.record.id,
+        "path": str(origin.path),
+        "summary": summarize(origin.record),
+        "requests": [
+            {"id": request.id, "phase": request.phase, "kv_len": request.kv_len}
+            | {"step": step, "time": time}
+            for _, request, step, time in finding.matches.values()
+        ],
+    }

@@ -1,0 +1,1 @@
+"""Copies of healthy calls, for `nanprobe capture` and for the audit."""

@@ -1,0 +1,1 @@
+"""The read-back thread: from each step's ledger to hits and early warnings. It uses no disk."""

@@ -1,0 +1,112 @@
+"""Turns a step's ledger into hits: for each request, the first site at which it went bad."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nanprobe.device import layout
+from nanprobe.device.ledger import decode_peaks, read_hits
+from nanprobe.tracer.site import Site
+from nanprobe.tracer.step import BadNullBlock, Hit, Step, StepBatch, in_launch_order
+
+_REMEMBERED_STEPS = 256  # a poisoned request that is absent for this long has finished
+
+
+class HitFinder:
+    """Finds hits. It remembers each request that was hit, whose KV cache then stays bad."""
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self._sites = sites
+        # Request id to the step when last seen, oldest first. Other threads only look ids up.
+        self._poisoned: OrderedDict[str, int] = OrderedDict()
+        self._bad_null_blocks: set[Site] = set()
+        self._hazard_pattern = b""  # the latest that was looked into
+
+    def poisoned_rows(self, batch: StepBatch) -> list[NDArray[np.bool_]]:
+        """Flag the rows of requests that were hit earlier. The serving thread calls this."""
+        poisoned = self._poisoned
+        if not poisoned or batch.row_starts is None:
+            return []
+        is_known = np.array([name in poisoned for name in batch.request_ids], bool)
+        flags = is_known & (batch.kv_lens > batch.query_lens)
+        return [flags.repeat(np.diff(starts)) for starts in batch.row_starts] if flags.any() else []
+
+    def find(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> list[Hit]:
+        batch = step.batch
+        if self._poisoned:  # a request with nothing cached starts clean, whatever its id
+            for at in np.flatnonzero(batch.kv_lens == batch.query_lens):
+                self._poisoned.pop(batch.request_ids[at], None)
+        hits = list(self._hits(step, page, words)) if page[layout.LAST_HIT] else []
+        if batch.row_starts is None:
+            hits = hits[:1]
+        if hits or self._poisoned:
+            self._remember(step, hits)
+        return hits
+
+    def find_bad_null_block(self, step: Step, words: NDArray[np.int64]) -> BadNullBlock | None:
+        """Report a bad null block, but only in the step in which it went bad, since it stays so."""
+        orders, flags = words[:, layout.SITE_ORDER], words[:, layout.SITE_HAZARD]
+        if not self._bad_null_blocks and not np.count_nonzero(flags):
+            return None
+        if (pattern := (orders > 0).tobytes() + flags.tobytes()) == self._hazard_pattern:
+            return None
+        self._hazard_pattern = pattern
+        ran = in_launch_order(self._sites, orders)
+        bad = {site.writer or site: site for site in ran if flags[site.index]}
+        turned = [writer for writer in bad if writer not in self._bad_null_blocks]
+        self._bad_null_blocks -= {site.writer or site for site in ran}
+        self._bad_null_blocks |= bad.keys()
+        return BadNullBlock(step, turned, int(orders[bad[turned[0]].index])) if turned else None
+
+    def _hits(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> Iterator[Hit]:
+        orders = words[:, layout.SITE_ORDER]
+        ran = in_launch_order(self._sites, orders)
+        bad_so_far: set[int] = set()
+        earlier = None
+        for found in read_hits(page):
+            site, order = self._sites[found.site], int(orders[found.site])
+            # Rows past the last mark share it, and then cannot be told apart.
+            count = found.row_count * (found.row_count <= page[layout.MARKS_SIZE + found.space])
+            owners = step.batch.requests_of(found.space, found.rows, int(count))
+            # Attention carries a bad row to the later rows of its request. Those are victims.
+            fresh = [place for place in owners if place not in bad_so_far]
+            if not fresh:
+                continue
+            bad_so_far.update(fresh)
+            news = fresh
+            if site.expects_poison or found.flags & layout.BAD_INPUT:
+                news = [at for at in fresh if step.batch.request_ids[at] not in self._poisoned]
+            before = [each for each in ran if orders[each.index] < order]
+            clean, unscanned = _last_clean(before, words)
+            affected, is_aftermath = news or fresh, not news
+            yield Hit(
+                step, site, found, order, affected, clean, unscanned, earlier, is_aftermath, words
+            )
+            if news:
+                earlier = earlier or site.name
+
+    def _remember(self, step: Step, hits: list[Hit]) -> None:
+        names, poisoned = step.batch.request_ids, self._poisoned
+        present = [name for name in names if name in poisoned]
+        # A fault in the logits, the sampler or a draft leaves the cache clean.
+        in_layers = (hit for hit in hits if hit.site.space == layout.TOKENS)
+        present += [names[place] for hit in in_layers for place in hit.affected]
+        for name in present:
+            poisoned[name] = step.number
+            poisoned.move_to_end(name)
+        while poisoned and next(iter(poisoned.values())) <= step.number - _REMEMBERED_STEPS:
+            poisoned.popitem(last=False)
+
+
+def _last_clean(sites: list[Site], words: NDArray[np.int64]) -> tuple[str | None, list[str]]:
+    """Name the last site whose output was scanned, and the later ones whose output was not."""
+    peaks = decode_peaks(words[:, layout.SITE_PEAK])
+    unscanned: list[str] = []
+    for site in reversed(sites):
+        if not site.scans_output:
+            unscanned.insert(0, site.name)
+        elif not peaks[site.index] < 0:  # else it saw no live value
+            return site.name, unscanned
+    return None, unscanned

@@ -1,0 +1,1 @@
+"""The incident folder: what waits to be written, the quota, and the locks between workers."""

@@ -1,0 +1,1 @@
+"""The writer thread: from a hit to a snapshot, a cause and a record."""

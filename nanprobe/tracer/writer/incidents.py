@@ -1,0 +1,318 @@
+"""Turns a hit into an incident, or into a repeat of an earlier one."""
+
+import math
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from nanprobe.device import layout
+from nanprobe.device.ledger import decode_peaks, peak_limit
+from nanprobe.diagnosis import Sighting, diagnose
+from nanprobe.diagnosis.overflow import Peak
+from nanprobe.engines.profile import profile_of
+from nanprobe.errors import log_failure
+from nanprobe.incident import Cause, SnapshotState
+from nanprobe.incident.record import (
+    FORMAT_VERSION,
+    Exposure,
+    Link,
+    Origin,
+    Record,
+    Repeat,
+    Repeats,
+    SnapshotStatus,
+    Unwatched,
+)
+from nanprobe.incident.snapshot import Snapshot
+from nanprobe.incident.timeline import timeline_bytes
+from nanprobe.operations.common.diagnosis import Finding
+from nanprobe.text import numbered
+from nanprobe.tracer.history import FrozenHistory
+from nanprobe.tracer.identity import Identity
+from nanprobe.tracer.site import Site, layer_index
+from nanprobe.tracer.step import (
+    BadNullBlock,
+    HealthyCall,
+    Hit,
+    Likeness,
+    Step,
+    in_launch_order,
+    timestamp,
+)
+from nanprobe.tracer.storage.outbox import Outbox
+from nanprobe.tracer.writer.snapshots import SavedCall, SnapshotReader
+
+_RECENT_REPEATS = 32
+_REQUESTS_PER_REPEAT = 8
+_NULL_BLOCK_FLAGS, _MISMATCH_FLAGS = -1, -2  # for a likeness, in place of a hit's flags
+_NO_ARENA = "The arena was holding another fault, or this site's snapshots were being rationed."
+_READ_FAILED = "Reading it failed. See the server's log."
+_BLOCKS = 1 << 16
+_NULL_BLOCK = 0
+
+
+class IncidentWriter:
+    """Builds each record and hands it to the outbox. Only the writer thread calls it."""
+
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        identity: Identity,
+        *,
+        snapshots: SnapshotReader,
+        outbox: Outbox,
+        unwatched: Callable[[], list[Unwatched]],
+        exposure: Callable[[], Exposure],
+    ) -> None:
+        self.causes: Counter[str] = Counter()
+        self.repeats = 0
+        self._sites, self._identity = sites, identity
+        self._snapshots, self._outbox = snapshots, outbox
+        self._unwatched, self._exposure = unwatched, exposure
+        self._cache_advice = profile_of(identity.environment).cache_advice
+        self._poisoned_blocks = _PoisonedBlocks()
+        self._alike: dict[Likeness, list[str]] = {}  # the ids of the incidents so far
+
+    def write_hit(self, hit: Hit, history: FrozenHistory) -> bool:
+        """Turn a hit into an incident. Return False if it only repeats an earlier one."""
+        alike = self._incidents_like(hit.likeness)
+        if alike and not hit.has_operands:  # nothing could tell it from the last one
+            self._count_hit(alike[-1], hit)
+            return False
+
+        record, timeline = self._pending(hit), None
+        if hit.has_operands and not alike:  # on disk first, in case the device or the process dies
+            self._outbox.announce(record, timeline := self._timeline(history))
+        saved = self._read(hit)
+        finding = self._diagnose(hit, saved)
+        record = self._decided(record, hit, saved, finding)
+
+        if first := next((name for name in alike if self._covers(name, record)), None):
+            self._count_hit(first, hit)
+            return False
+        self._publish(
+            record, timeline or self._timeline(history), saved.snapshot if saved else None
+        )
+        alike.append(record.id)
+        self._poisoned_blocks.wrote(record, hit)
+        return True
+
+    def write_null_block(self, found: BadNullBlock, history: FrozenHistory) -> None:
+        if alike := self._incidents_like((found.sites[0].index, _NULL_BLOCK_FLAGS)):
+            self._count(alike[0], found.step, [], is_examined=True)
+        else:
+            self._publish(record := self._for_null_block(found), self._timeline(history), None)
+            alike.append(record.id)
+        self._poisoned_blocks.wrote_null_block(alike[0])
+
+    def write_capture(
+        self, call: HealthyCall, saved: SavedCall, history: FrozenHistory
+    ) -> Path | None:
+        """Write what `nanprobe capture` asked for. Return the folder, if it is on disk."""
+        line = "This call was saved by nanprobe capture. Its scan found no NaN or Inf."
+        record = self._for_healthy_call(call, saved, Cause.MANUAL, line)
+        return self._publish(record, self._timeline(history), saved.snapshot)
+
+    def write_mismatch(
+        self, call: HealthyCall, saved: SavedCall, history: FrozenHistory, why: str
+    ) -> None:
+        record = self._for_healthy_call(call, saved, Cause.MISMATCH, why)
+        if alike := self._incidents_like((call.site.index, _MISMATCH_FLAGS)):
+            places = [at for at, each in enumerate(record.batch.requests) if each.affected]
+            self._count(alike[0], call.step, places, is_examined=True)
+        else:
+            self._publish(record, self._timeline(history), saved.snapshot)
+            alike.append(record.id)
+
+    def count_unseen(self, likeness: Likeness, count: int) -> None:
+        """Count repeats that came while the writer was too far behind to keep their details."""
+        if alike := self._incidents_like(likeness):
+            self._add_repeats(self._outbox.record(alike[-1]), count, count, [])
+        else:
+            self.repeats += count
+
+    def _pending(self, hit: Hit) -> Record:
+        return replace(
+            self._blank(hit.step, self._origin(hit.site, hit.order), hit.affected),
+            last_clean_site=hit.last_clean_site,
+            evidence=["The operands had not been examined yet when this was written."],
+            snapshot=SnapshotStatus(SnapshotState.PENDING),
+        )
+
+    def _read(self, hit: Hit) -> SavedCall | None:
+        try:
+            return self._snapshots.read_hit(hit) if hit.has_operands else None
+        except Exception:
+            log_failure("examining a snapshot")
+            return None
+
+    def _diagnose(self, hit: Hit, saved: SavedCall | None) -> Finding:
+        """Decide the cause from the snapshot. If that fails, go by the ledger alone."""
+        sighting = Sighting(
+            bad_input=hit.bad_input,
+            last_clean_site=hit.last_clean_site,
+            peaks=self._peaks_before(hit),
+            empty_row=bool(hit.ledger.flags & layout.EMPTY_ROW),
+            unscanned=hit.unscanned,
+            cache_advice=self._cache_advice,
+        )
+        if saved:
+            # If the snapshot points to an inner site, the ledger's flag is about another input.
+            bad_input = hit.bad_input and saved.site is hit.site
+            try:
+                return diagnose(replace(sighting, bad_input=bad_input), saved.snapshot)
+            except Exception:
+                log_failure("examining a snapshot")
+        return diagnose(sighting, None)
+
+    def _decided(
+        self, record: Record, hit: Hit, saved: SavedCall | None, finding: Finding
+    ) -> Record:
+        site = saved.site if saved else hit.site
+        lines = list(finding.evidence)
+        if hit.earlier_site:
+            lines.append(f"Other requests went bad earlier in this step, at {hit.earlier_site}.")
+        why_none = _READ_FAILED if hit.has_operands else _NO_ARENA
+        return replace(
+            record,
+            origin=self._origin(site.writer or site if finding.blames_write else site, hit.order),
+            cause=finding.cause,
+            evidence=lines,
+            snapshot=saved.status if saved else SnapshotStatus(notes=[why_none]),
+            links=self._poisoned_blocks.links(hit, finding),
+        )
+
+    def _for_null_block(self, found: BadNullBlock) -> Record:
+        layers = {layer for site in found.sites if (layer := layer_index(site.name)) is not None}
+        where = f" of {numbered('layer', layers)}" if layers else ""
+        return replace(
+            self._blank(found.step, self._origin(found.sites[0], found.order), []),
+            cause=Cause.CACHE_TAIL,
+            evidence=[
+                f"The null block{where} holds NaN or Inf, and did not when last scanned.",
+                "Nothing should be stored there: a padding row's slot is -1, not 0.",
+                "Unused block-table entries point at that block, so a kernel that reads past a "
+                "request's length will fail from now on. A restart clears it.",
+            ],
+            snapshot=SnapshotStatus(notes=["No request was hit, so the arena was not spent."]),
+        )
+
+    def _for_healthy_call(
+        self, call: HealthyCall, saved: SavedCall, cause: Cause, line: str
+    ) -> Record:
+        snapshot, site = saved.snapshot, saved.site
+        rows = np.array(snapshot.bad_rows, int) + snapshot.row_base
+        owners = call.step.batch.requests_of(site.space, rows, snapshot.live_rows)
+        record = self._blank(call.step, self._origin(site, call.order), owners if len(rows) else [])
+        return replace(record, cause=cause, evidence=[line], snapshot=saved.status)
+
+    def _blank(self, step: Step, origin: Origin, affected: list[int]) -> Record:
+        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(step.time))
+        uptime = {"uptime_seconds": round(step.time - self._identity.started, 3)}
+        return Record(
+            format_version=FORMAT_VERSION,
+            id=f"{stamp}-step{step.number}-rank{origin.rank}-{secrets.token_hex(3)}",
+            time=timestamp(step.time),
+            step=step.number,
+            cause=Cause.UNKNOWN,
+            origin=origin,
+            batch=step.batch.to_record(affected),
+            unwatched=self._unwatched(),
+            environment=self._identity.environment | uptime,
+            worker=self._identity.id,
+            exposure=self._exposure(),
+        )
+
+    def _origin(self, site: Site, order: int) -> Origin:
+        place = self._identity.rank, order, self._identity.stage, site.model
+        return Origin(site.name, layer_index(site.name), site.kind, site.backend, *place)
+
+    def _peaks_before(self, hit: Hit) -> list[Peak]:
+        orders, words = hit.site_words[:, layout.SITE_ORDER], hit.site_words[:, layout.SITE_PEAK]
+        values = decode_peaks(words).tolist()
+        return [
+            Peak(site.name, site.kind, layer_index(site.name), value, peak_limit(words[site.index]))
+            for site in in_launch_order(self._sites, orders)
+            if site.scans_output and orders[site.index] < hit.order
+            if 0 <= (value := values[site.index]) < math.inf
+        ]
+
+    def _incidents_like(self, likeness: Likeness) -> list[str]:
+        alike = self._alike.setdefault(likeness, [])
+        alike[:] = filter(self._outbox.holds, alike)
+        return alike
+
+    def _covers(self, name: str, new: Record) -> bool:
+        old = self._outbox.record(name)
+        adds_snapshot = (
+            self._outbox.lacks_snapshot(name) and new.snapshot.state != SnapshotState.NONE
+        )
+        return (old.origin.site, old.cause) == (new.origin.site, new.cause) and not adds_snapshot
+
+    def _timeline(self, history: FrozenHistory) -> bytes | None:
+        try:
+            return timeline_bytes(history.to_timeline(self._sites))
+        except Exception:
+            log_failure("building a timeline")
+            return None
+
+    def _publish(
+        self, record: Record, timeline: bytes | None, snapshot: Snapshot | None
+    ) -> Path | None:
+        self.causes[record.cause] += 1
+        return self._outbox.publish(record, timeline, snapshot)
+
+    def _count_hit(self, name: str, hit: Hit) -> None:
+        self._count(name, hit.step, hit.affected, is_examined=hit.has_operands)
+        self._poisoned_blocks.wrote(self._outbox.record(name), hit)
+
+    def _count(self, name: str, step: Step, affected: list[int], *, is_examined: bool) -> None:
+        requests = step.batch.requests(affected[:_REQUESTS_PER_REPEAT], set(affected))
+        repeat = Repeat(step.number, timestamp(step.time), requests, len(step.batch.request_ids))
+        self._add_repeats(self._outbox.record(name), 1, not is_examined, [repeat])
+
+    def _add_repeats(self, record: Record, count: int, unexamined: int, new: list[Repeat]) -> None:
+        old = record.repeats
+        recent = [*old.recent, *new][-_RECENT_REPEATS:]
+        repeats = Repeats(old.count + count, old.unexamined + unexamined, recent)
+        self._outbox.update(replace(record, repeats=repeats))
+        self.repeats += count
+        if not old.count or len(str(repeats.count)) > len(str(old.count)):  # at each power of ten
+            self._outbox.log_repeat(record.id)
+
+
+class _PoisonedBlocks:
+    """Which incident spoilt each KV block. Only bad blocks are looked up, so old entries stay."""
+
+    def __init__(self) -> None:
+        self._writers: dict[int, str] = {}  # oldest first
+
+    def wrote(self, record: Record, hit: Hit) -> None:
+        # A reader only passes the poison on, and what follows the last layer writes no cache.
+        if record.cause != Cause.CACHE and hit.site.space == layout.TOKENS:
+            for place in hit.affected:
+                self._add(record.id, hit.step.batch.blocks_written(place))
+
+    def wrote_null_block(self, incident: str) -> None:
+        self._add(incident, {_NULL_BLOCK})
+
+    def links(self, hit: Hit, finding: Finding) -> list[Link]:
+        if finding.cause not in (Cause.CACHE, Cause.CACHE_TAIL):
+            return []
+        blocks = {_NULL_BLOCK}
+        if not finding.in_null_block:
+            blocks = {block for at in hit.affected for block in hit.step.batch.blocks_read(at)}
+        writers = [incident for block, incident in self._writers.items() if block in blocks]
+        return [Link("written_by", writers[-1])] if writers else []
+
+    def _add(self, incident: str, blocks: set[int]) -> None:
+        for block in blocks:
+            self._writers.pop(block, None)
+            self._writers[block] = incident
+        while len(self._writers) > _BLOCKS:
+            del self._writers[next(iter(self._writers))]

@@ -1,0 +1,1 @@
+from tests.tracer.conftest import _as_in_a_new_process, served  # noqa: F401

@@ -1,0 +1,69 @@
+"""Native replay of what real vLLM wrote: the call is vLLM's own, and thresholds are found."""
+
+import math
+
+import pytest
+import torch
+
+from rig import Fault
+from tests.engines.vllm.support.harness import CHUNKED, LONG, SHORT
+from tests.helpers import cli_json
+from tests.replay import offline
+
+
+@pytest.fixture
+def traced(eager_fp16):
+    eager_fp16.fill_cache(0)
+    return eager_fp16
+
+
+@pytest.mark.parametrize(
+    ("leaf", "options", "prompts"),
+    [
+        ("prefill", {"part": "new_tokens"}, [SHORT, LONG]),
+        ("prefill", {"part": "context"}, [CHUNKED]),
+        ("merge", {}, [CHUNKED]),
+        ("decode", {}, [SHORT, LONG]),
+    ],
+)
+def test_the_kernel_gets_the_arguments_that_vllm_gave_it(traced, leaf, options, prompts):
+    fault = Fault(leaf, layer=1, times=1, witness=True, **options)
+    _, [incident] = traced.run(prompts, fault)
+    [served] = traced.engine.witnesses()
+    assert offline.replay(incident["path"], fault)["native"] == "reproduced"
+    [replayed] = offline.shared().witnesses()
+
+    if leaf == "decode":  # the cache ends with the last block in use, and the rest is not kept
+        used = served["block_tables"].unique()
+        for each in (served, replayed):
+            each["kv_cache"] = each["kv_cache"][used]
+    # A buffer for the kernel's own use, which it makes if it gets none; and an output's, before.
+    for name in served.keys() - {"layer", "multi_ctas_kv_counter_buffer", "out"}:
+        if isinstance(served[name], torch.Tensor):
+            torch.testing.assert_close(replayed[name], served[name], equal_nan=True, msg=name)
+        else:
+            assert replayed[name] == served[name], name
+
+
+@pytest.mark.parametrize(
+    ("fault", "threshold"),
+    [
+        (Fault("decode", layer=2, min_kv_len=77), 77),
+        (
+            Fault("prefill", layer=1, part="context", target="lse", value=math.inf, min_kv_len=37),
+            37,
+        ),
+    ],
+    ids=["decode", "context-chunk"],
+)
+def test_a_threshold_is_found_and_a_script_reproduces_it(traced, tmp_path, fault, threshold):
+    _, [incident] = traced.run([CHUNKED, SHORT], fault)
+    output = tmp_path / "small.safetensors"
+    small = offline.command_json("minimize", incident["path"], "-o", output, faults=[fault])
+    assert (small["requests"], small["kv_len"], small["query_len"]) == (1, threshold, 1)
+    assert small["boundaries"] == {"kv_len": {"length": threshold - 1, "verdict": "passes"}}
+    assert f"at KV length {threshold}." in cli_json("show", output)["summary"]
+    assert offline.kernel_agrees(output)
+    for path in (incident["path"], output):
+        assert offline.script_status(path, tmp_path, fault) == 1
+        assert offline.script_status(path, tmp_path) == 0

@@ -1,0 +1,66 @@
+"""Seams that the rig does not run, checked against the classes of the installed vLLM."""
+
+import dataclasses
+import importlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nanprobe.engines.vllm.weights import expert_format, linears
+from tests.engines.vllm.support.moe_layer import Names, Runner
+
+pytestmark = pytest.mark.slow
+pytest.importorskip("vllm")
+
+
+def fused_moe(name):
+    return importlib.import_module(f"vllm.model_executor.layers.fused_moe.{name}")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "batch"),
+        ({"per_act_token_quant": True}, "row"),
+        ({"block_shape": [128, 128]}, "row"),
+        ({"a1_scale": torch.ones(()), "a2_scale": torch.ones(())}, "static"),
+    ],
+)
+def test_which_fp8_configurations_share_a_scale_over_the_batch(options, expected):
+    runner, scale = Runner(None, backend=Names.TRITON), torch.ones(16)
+    config = fused_moe("config").fp8_w8a8_moe_quant_config(scale, scale, **options)
+    runner.routed_experts.quant_method.moe_quant_config = config
+    assert expert_format.describe(runner)["activation_scale"] == expected
+    assert config.act_scale_is_tensor_wide(config.a1_scale) == (expected == "batch")
+
+
+@pytest.mark.parametrize(
+    ("key", "expected"), [("kFp8DynamicTensorSym", "batch"), ("kFp8DynamicTokenSym", "row")]
+)
+def test_the_same_for_a_dense_layer(key, expected):
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    config = SimpleNamespace(activation_quant_key=getattr(quant_utils, key))
+    layer = torch.nn.Module()
+    layer.quant_method = SimpleNamespace(fp8_linear=SimpleNamespace(config=config))
+    assert linears.activation_scale(layer) == expected
+
+
+def test_every_backend_with_a_named_layout_exists():
+    backends = {
+        "unquantised": fused_moe("oracle.unquantized").UnquantizedMoeBackend,
+        "FP8": fused_moe("oracle.fp8").Fp8MoeBackend,
+        "NVFP4": fused_moe("oracle.nvfp4").NvFp4MoeBackend,
+        "INT4": fused_moe("oracle.int_wna16").WNA16MoEBackend,
+    }
+    assert all(name in backends[form].__members__ for form, name in expert_format._LAYOUTS)
+    kernels = importlib.import_module("vllm.model_executor.kernels.linear")
+    assert linears._LAYOUTS.keys() <= vars(kernels).keys()
+
+
+def test_the_names_of_a_deferred_output_and_of_a_fallback():
+    fields = dataclasses.fields(fused_moe("moe_output").UnfinalizedMoEOutput)
+    assert {"gemm2_permuted", "expanded_idx_to_permuted_idx"} <= {each.name for each in fields}
+    assert hasattr(fused_moe("config").FusedMoEConfig, "use_deferred_moe_finalize")
+    assert hasattr(fused_moe("experts.fallback").FallbackExperts, "_select_experts_impl")

@@ -41,7 +41,9 @@ def replay(
     # Before the what-ifs, since a crash in one of those may leave the GPU unusable.
     other_run = run_kernel(other, record, snapshot, repeat, progress)[0] if other else None
     baselines = [each for each in (failing, run_reference(snapshot, comparison)) if each]
-    tried, stopped_failing = what_ifs.try_all(record, snapshot, baselines, progress)
+    tried, stopped_failing = what_ifs.try_all(
+        record, snapshot, baselines, progress, has_kernel_run=run.runs > 0
+    )
     if stopped_failing:
         run = replace(run, runs=run.runs + 1)
     has_run = any(each and (each.runs or each.crashed) for each in (run, other_run))

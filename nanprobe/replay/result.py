@@ -101,7 +101,12 @@ def _reference(record: Record, result: ReplayResult) -> str:
         )
     if result.native == "not_reproduced":
         return f"The reference is finite on the operands of {site}."
-    return f"The reference is finite on the same operands, so the kernel is at fault: {site}."
+    if result.native == "reproduced":
+        return f"The reference is finite on the same operands, so the kernel is at fault: {site}."
+    return (
+        f"The reference is finite on the same operands, which points to the kernel: {site}. "
+        "That is unconfirmed, because no run of the kernel finished here."
+    )
 
 
 def _agreement(comparison: Comparison) -> str:
@@ -144,7 +149,8 @@ def _cures(operation: Operation, result: ReplayResult) -> Iterator[str]:
             where = " in the reference" if each.ran_on == "reference" else ""
             yield f"{change.action.capitalize()} cures it{where}, so {change.meaning}."
     if result.what_if and all(each.cures is False for each in result.what_if):
-        yield "No what-if cures it."
+        is_native = any(each.ran_on == "native" for each in result.what_if)
+        yield f"No what-if cures it{'' if is_native else ' in the reference'}."
 
 
 def _other_backend(record: Record, result: ReplayResult) -> Iterator[str]:

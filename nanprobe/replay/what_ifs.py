@@ -10,6 +10,7 @@ from nanprobe.operations.common.reference import fitting
 from nanprobe.operations.common.replay import WIDER_DTYPE, Change, to_float64
 from nanprobe.replay.runners import Baseline, Progress
 
+_NOT_RUN = "not tried: the kernel did not run, and the reference shows no fault"
 _BY_CHANCE = 0.01  # how likely an intermittent fault may be to pass all of a cure's runs
 
 
@@ -22,7 +23,12 @@ class WhatIf:
 
 
 def try_all(
-    record: Record, snapshot: Snapshot, baselines: list[Baseline], progress: Progress
+    record: Record,
+    snapshot: Snapshot,
+    baselines: list[Baseline],
+    progress: Progress,
+    *,
+    has_kernel_run: bool,
 ) -> tuple[list[WhatIf], bool]:
     """Run each what-if on the first baseline. Also say whether the failure proved unsteady."""
     if not snapshot.bad_rows:  # a healthy call has nothing to cure
@@ -39,7 +45,10 @@ def try_all(
         if change.name not in results and (result := _try(change, baseline, record, snapshot)):
             results[change.name] = result
     found = [results[change.name] for change in changes if change.name in results]
-    if first and any(each.cures for each in found) and _stopped_failing(first):
+    if first is None:
+        reason = "no run of the unchanged call failed" if has_kernel_run else _NOT_RUN
+        return [replace(each, reason=reason) for each in found], False
+    if any(each.cures for each in found) and _stopped_failing(first):
         reason = "the unchanged call stopped failing too"
         return [replace(e, cures=None, reason=reason) if e.cures else e for e in found], True
     return found, False
@@ -57,7 +66,7 @@ def _try(
     if changed is None:
         return None
     if baseline is None:
-        return WhatIf(change.name, None, reason="no run of the unchanged call failed")
+        return WhatIf(change.name, None)
     runner, before = baseline.runner, baseline.outcome
     try:
         after = runner.run(changed)

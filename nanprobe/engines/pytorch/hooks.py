@@ -23,6 +23,7 @@ from nanprobe.operations.dense import LINEAR, MODULE
 from nanprobe.operations.moe import MOE
 from nanprobe.operations.spec import Keep, Kind, Operand, Scan
 from nanprobe.tracer.site import Site, layer_index
+from nanprobe.tracer.step import StepBatch
 
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _FEED_FORWARD = re.compile(r"mlp|feed_?forward|ffn|moe", re.IGNORECASE)
@@ -138,6 +139,7 @@ class ModuleHooks:
             operands=operands,
             scalars={"function": formulas.describe(each.module)},
             weights=lambda _: _state(each.module),
+            step_scalars=_note_cache if each.reads_cache else None,
             expects_poison=each.reads_cache,
             refine=self._innermost,
         )
@@ -207,6 +209,8 @@ class ModuleHooks:
                     site.operation.name, tensors, site.scalars, live, rows.tolist()
                 )
         omitted = [name for name in snapshot.omitted if ":" not in name]
+        if snapshot.scalars.get("reads_cache"):
+            omitted.append("the KV cache")
         # Any of these may be an attention mask, or hold one.
         tensors = {
             name: dataclasses.replace(saved, masked=True) if "." in name else saved
@@ -223,6 +227,10 @@ def _operands(masked: bool) -> list[Operand]:
         *(Operand(f"output{suffix}", Role.OUTPUT, scan=Scan.MASKED) for suffix in _SUFFIXES[1:]),
         *(Operand(f"input{suffix}", Role.INPUT, Keep.WHOLE) for suffix in _SUFFIXES[1:]),
     ]
+
+
+def _note_cache(batch: StepBatch) -> dict[str, Any]:
+    return {"reads_cache": True} if (batch.kv_lens > batch.query_lens).any() else {}
 
 
 def _state(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -14,7 +14,7 @@ _WRITE = Kind(
     "kv_write",
     "the KV cache write ({backend})",
     sentence_if_no_request="{what} left NaN or Inf in the null block{where}, {when}",
-    conclusion_if_computed="Finite values were stored as non-finite ones, so {what} is at fault",
+    conclusion_if_computed="Finite values were stored as non-finite ones, which points to {what}",
     part_of_layer="attention",
 )
 

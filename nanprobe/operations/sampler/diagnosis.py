@@ -112,7 +112,7 @@ def _in_filter(snapshot: Snapshot, row: int) -> Verdict:
     kept = "saved as unfiltered" if "unfiltered" in snapshot.tensors else "not saved"
     evidence = [
         f"Row {row} was sound at the scan just before top-k/top-p. That stage must keep the best "
-        f"candidate, so its kernel is at fault. It works in place, and its input is {kept}."
+        f"candidate, so this points to its kernel. It works in place, and its input is {kept}."
     ]
     return Verdict(Cause.COMPUTED, evidence, stage=stage)
 

@@ -6,7 +6,8 @@ faults that strides cause. So the file holds flat bytes, and its metadata says h
 
 import json
 import math
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ class _Index:
     row_base: int = 0
     omitted: list[str] = field(default_factory=list)
     scalars: dict[str, Any] = field(default_factory=dict)
+    crc32: int | None = None  # of the storages, in order. The first release wrote none
 
 
 def snapshot_size(snapshot: Snapshot) -> int:
@@ -71,13 +73,22 @@ def snapshot_pieces(snapshot: Snapshot, record: Record) -> Iterator[bytes | memo
     """Yield the file's bytes without a copy. safetensors' own writer copies under the GIL."""
     storages, places = _storages(snapshot)
     views = {name: _view_of(saved, *places[name]) for name, saved in snapshot.tensors.items()}
-    index = _Index(tensors=views, **_shared(snapshot, Snapshot, "tensors"))
+    checksum = _checksum(storages.values())
+    index = _Index(tensors=views, crc32=checksum, **_shared(snapshot, Snapshot, "tensors"))
     # A scalar that is not finite, such as a broken scale, is written as a string.
     text = json.dumps(json.loads(json.dumps(asdict(index)), parse_constant=str))
     yield header_bytes(Header(record, text, {key: len(data) for key, data in storages.items()}))
     for data in storages.values():
         memory = data.cpu().numpy().data
         yield from (memory[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+
+
+def _checksum(storages: Iterable[torch.Tensor]) -> int:
+    """Compute one CRC over all the bytes. zlib lets go of the GIL meanwhile."""
+    checksum = 0
+    for data in storages:
+        checksum = zlib.crc32(data.cpu().numpy().data, checksum)
+    return checksum
 
 
 def _storages(snapshot: Snapshot) -> tuple[dict[str, torch.Tensor], dict[str, tuple[str, int]]]:
@@ -108,6 +119,8 @@ def read_snapshot(path: Path) -> Snapshot:
         if not all(0 <= row < 1 << 40 for row in rows):
             raise damaged(path, "a row number is out of range")
         storages = {key: _read_storage(stream, size) for key, size in header.storages.items()}
+    if index.crc32 is not None and index.crc32 != _checksum(storages.values()):
+        raise damaged(path, "its tensors do not match their checksum")
     tensors = {}
     for name, view in index.tensors.items():
         data = storages[view.storage]

@@ -31,6 +31,8 @@ class Profile:
     # Builds the command that starts a server like the one in a record's environment.
     serve_command: Callable[[Mapping[str, Any]], list[str]] | None = None
     cache_advice: str = ""  # what to do about bad KV blocks
+    # Matches the request ids that the engine makes up itself, which say nothing of a user.
+    generated_id: str = r"\d{1,9}"
     checks: Sequence[Callable[[], Check]] = ()
 
 

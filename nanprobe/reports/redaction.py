@@ -9,9 +9,11 @@ import os
 import re
 import socket
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-from nanprobe.incident.record import Record, Unwatched
+from nanprobe.engines.profile import profile_of
+from nanprobe.incident.record import Record, Request, Unwatched
 
 # A container is often named for its job. That identifies nobody, and a report needs these words.
 ORDINARY = re.compile(
@@ -73,6 +75,7 @@ HARMLESS = re.compile(
 )
 T = TypeVar("T")
 _SHORTEST_SECRET = 6
+_ALIAS = r"<request \d{1,9}>|request-\d{1,9}"  # from an earlier report, or from `minimize`
 
 
 def _name(words: str) -> re.Pattern[str]:
@@ -100,10 +103,11 @@ class Redactor:
         self._rules = [*_of_this_machine(), *_PATTERNS]
 
     def record(self, record: Record) -> Record:
+        record = self._with_safe_ids(record)
         gaps = [Unwatched(gap.site, self.message(gap.reason)) for gap in record.unwatched]
         environment = _without_private_keys(record.environment)
         versions = environment.get("versions")
-        clean = self.value(dataclasses.replace(record, unwatched=gaps, environment=environment))
+        clean = self.value(replace(record, unwatched=gaps, environment=environment))
         if isinstance(versions, dict):  # four numbers with dots are no address here
             clean.environment["versions"] |= {
                 self.text(name): version
@@ -111,6 +115,25 @@ class Redactor:
                 if isinstance(version, str) and re.fullmatch(r"[\d.]+", version)
             }
         return clean
+
+    def _with_safe_ids(self, record: Record) -> Record:
+        """Keep the request ids that the engine made up, and give all others an alias.
+
+        A client or a proxy can put anything in an id, so no list of private shapes would do.
+        """
+        generated = re.compile(f"{profile_of(record.environment).generated_id}|{_ALIAS}", re.ASCII)
+
+        def alias(name: str) -> str:
+            return name if generated.fullmatch(name) else self._placeholder("request", name)
+
+        def renamed(requests: list[Request]) -> list[Request]:
+            return [replace(each, id=alias(each.id)) for each in requests]
+
+        batch = replace(record.batch, requests=renamed(record.batch.requests))
+        chunks = [{alias(name): keys for name, keys in x.items()} for x in batch.context_chunks]
+        recent = [replace(each, requests=renamed(each.requests)) for each in record.repeats.recent]
+        repeats = replace(record.repeats, recent=recent)
+        return replace(record, batch=replace(batch, context_chunks=chunks), repeats=repeats)
 
     def value(self, value: T) -> T:
         """Copy a value, with every string in it redacted."""
@@ -122,9 +145,7 @@ class Redactor:
         elif isinstance(value, dict):
             result = {self.value(key): self.value(item) for key, item in value.items()}
         elif dataclasses.is_dataclass(value):
-            result = dataclasses.replace(
-                result, **{k: self.value(v) for k, v in vars(value).items()}
-            )
+            result = replace(result, **{k: self.value(v) for k, v in vars(value).items()})
         return cast(T, result)
 
     def text(self, text: str) -> str:
@@ -151,10 +172,13 @@ class Redactor:
             if kind == "host" and found[0] in self._sites:
                 return found[0]
             kept = found.groupdict().get("kept") or ""
-            numbers = self._numbers.setdefault(kind, {})
-            return f"{kept}<{kind} {numbers.setdefault(found[0][len(kept) :], len(numbers) + 1)}>"
+            return kept + self._placeholder(kind, found[0][len(kept) :])
 
         return pattern.sub(placeholder, text)
+
+    def _placeholder(self, kind: str, text: str) -> str:
+        numbers = self._numbers.setdefault(kind, {})
+        return f"<{kind} {numbers.setdefault(text, len(numbers) + 1)}>"
 
 
 def _of_this_machine() -> list[tuple[str, re.Pattern[str]]]:

@@ -62,5 +62,10 @@ PROFILE = Profile(
         "with VLLM_SERVER_DEV_MODE=1, and forgets the blocks without zeroing them. Bad blocks can "
         "also arrive through a KV connector."
     ),
+    # A choice's number; an API's prefix and 64 or 128 random bits, or a counter; a part; a suffix.
+    generated_id=(
+        r"(\d{1,5}_)?(((chat)?cmpl-|resp_|embd-|pool-)([0-9a-f]{16}){1,2}|\d{1,9})"
+        r"([-_]\d{1,5})?(-[0-9a-f]{8})?"
+    ),
     checks=(_registration, _allow_list),
 )

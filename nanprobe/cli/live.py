@@ -93,7 +93,9 @@ def _order(path: Path | None, as_json: bool, *, is_paused: bool) -> None:
     if as_json:
         common.print_json({"paused": is_paused, "workers": len(workers), "confirmed": confirmed})
     elif not workers:
-        terminal.line(f"No worker is running in {directory}. One that starts will be {wanted}.")
+        terminal.line(
+            f"No worker has a heartbeat in {directory}. Any that uses it will be {wanted}."
+        )
     else:
         terminal.line(f"{confirmed} of {len(workers)} workers confirmed that they are {wanted}.")
         if confirmed < len(workers):

@@ -4,16 +4,17 @@ import contextlib
 import os
 import stat
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nanprobe.errors import IncidentError
+from nanprobe.incident import SnapshotState
 from nanprobe.incident.bundle import ANALYSIS, MANIFEST, MAX_JSON_BYTES, check_manifest
 from nanprobe.incident.container import read_header
 from nanprobe.incident.files import RECORD, SNAPSHOT, TIMELINE
-from nanprobe.incident.record import Record, parse_record
+from nanprobe.incident.record import Record, SnapshotStatus, parse_record
 from nanprobe.incident.streams import Archive, Stream, enclosing_file, open_on_disk, unreadable
-from nanprobe.incident.workers import WORKERS
+from nanprobe.incident.workers import WORKERS, is_running
 
 _Opener = Callable[[Path], contextlib.AbstractContextManager[Stream]]
 _PASSED_OVER = (WORKERS, "__MACOSX")
@@ -158,7 +159,21 @@ def _open_folder(folder: Path, names: Collection[str], opener: _Opener) -> Incid
     with opener(folder / (RECORD if RECORD in names else SNAPSHOT)) as stream:
         record = _read_record(stream) if RECORD in names else read_header(stream).record
     others = (folder / name if name in names else None for name in (SNAPSHOT, TIMELINE, ANALYSIS))
-    return Incident(record, folder, *others)
+    incident = Incident(record, folder, *others)
+    is_pending = record.snapshot.state == SnapshotState.PENDING
+    return replace(incident, record=_settled(incident, opener)) if is_pending else incident
+
+
+def _settled(incident: Incident, opener: _Opener) -> Record:
+    """Say what became of a pending snapshot. A worker that was killed cannot do so itself."""
+    record = incident.record
+    if incident.snapshot_path:  # it appears whole or not at all, and holds the finished record
+        with contextlib.suppress(IncidentError), opener(incident.snapshot_path) as stream:
+            return read_header(stream).record
+    if is_running(incident.path.absolute().parent, record.worker):
+        return record
+    note = "The worker ended before it had written it."
+    return replace(record, snapshot=SnapshotStatus(SnapshotState.NONE, [note]))
 
 
 def _read_record(stream: Stream) -> Record:

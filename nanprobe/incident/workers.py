@@ -1,7 +1,10 @@
 """Each worker's heartbeat file, from which `status`, the metrics and `triage` learn of it."""
 
+import contextlib
 import json
-from dataclasses import asdict, dataclass, field
+import re
+import time
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum, auto
 from pathlib import Path
 
@@ -9,13 +12,16 @@ from nanprobe.errors import IncidentError
 from nanprobe.incident.decoding import decode, parse_json
 from nanprobe.incident.files import replacing
 from nanprobe.incident.record import Exposure
-from nanprobe.incident.streams import open_on_disk
+from nanprobe.incident.streams import open_on_disk, unreadable
 
 WORKERS = ".workers"  # in the incident folder; each file in it is a worker's id, then .json
 HEARTBEAT_SECONDS = 5
 _SILENT_SECONDS = 60  # leaves room for a slow disk, and for clocks that differ
 _LISTED_SECONDS = 24 * 3600
 _MAX_BYTES = 1 << 20
+# A full disk still takes an empty file. Its name has the worker's id, rank, start, state and
+# server, and its time is the heartbeat.
+MARKER = re.compile(r"([0-9a-f]{12})\.(\d{1,9})\.(\d{1,10})\.([a-z]+)\.([\w-]{0,64})\.full")
 
 
 class WorkerState(StrEnum):
@@ -81,6 +87,7 @@ class Worker:
     disk_bytes: int = 0  # of the whole folder
     disk_quota: int = 0
     answers: dict[str, Answer] = field(default_factory=dict)
+    can_write: bool = True  # if not, only its state and its heartbeat are up to date
 
     def state_at(self, now: float) -> str:
         """Give the state, or `silent` if the heartbeat is old. A killed worker cannot say so."""
@@ -104,20 +111,60 @@ def write_worker(directory: Path, worker: Worker) -> None:
         temporary.write_text(json.dumps(asdict(worker), allow_nan=False), encoding="utf-8")
 
 
+def write_marker(directory: Path, worker: Worker) -> Path:
+    """Leave an empty file in place of a heartbeat that the disk has no room for."""
+    server = worker.server_id if re.fullmatch(r"[\w-]{0,64}", worker.server_id) else ""
+    name = f"{worker.id}.{worker.rank}.{worker.started}.{worker.state}.{server}.full"
+    (path := directory / WORKERS / name).touch(0o600)
+    return path
+
+
+def heartbeat_files(directory: Path) -> list[Path]:
+    """List the heartbeats, and then the markers."""
+    paths = list((directory / WORKERS).iterdir())
+    markers = [path for path in paths if MARKER.fullmatch(path.name)]
+    return [path for path in paths if path.suffix == ".json"] + markers
+
+
+def updated(known: Worker | None, news: Worker) -> Worker:
+    """Apply a heartbeat or a marker to what is known. A marker has no counts of its own."""
+    if news.can_write or known is None or known.id != news.id:
+        return news
+    if news.heartbeat < known.heartbeat:
+        return known
+    return replace(known, state=news.state, heartbeat=news.heartbeat, can_write=False)
+
+
+def is_running(directory: Path, worker_id: str) -> bool:
+    """Whether this worker has a fresh heartbeat in the folder."""
+    with contextlib.suppress(IncidentError):
+        states = {each.id: each.state_at(time.time()) for each in read_workers(directory)[0]}
+        return states.get(worker_id) not in (None, WorkerState.SILENT, WorkerState.STOPPED)
+    return False
+
+
 def read_worker(path: Path) -> Worker:
+    if marker := MARKER.fullmatch(path.name):
+        name, rank, started, state, server = marker.groups()
+        try:
+            now = int(path.stat().st_mtime)
+        except OSError as error:
+            raise unreadable(error) from None
+        return Worker(name, int(rank), state, int(started), now, server_id=server, can_write=False)
     with open_on_disk(path) as stream:
         text = stream.read_all(_MAX_BYTES)
     worker = decode(Worker, parse_json(text, str(path)), str(path))
-    if not all(0 <= time < 1 << 36 for time in (worker.started, worker.heartbeat)):
+    if not all(0 <= each < 1 << 36 for each in (worker.started, worker.heartbeat)):
         raise IncidentError(f"{path} is damaged: a time is out of range.")
     return worker
 
 
 def read_workers(directory: Path) -> tuple[list[Worker], list[str]]:
     """Read the heartbeats, oldest first, and say why each damaged one was skipped."""
-    workers, skipped = [], []
+    workers: dict[str, Worker] = {}
+    skipped = []
     try:
-        paths = [path for path in (directory / WORKERS).iterdir() if path.suffix == ".json"]
+        paths = heartbeat_files(directory)
     except FileNotFoundError:
         paths = []
     except OSError as error:
@@ -127,7 +174,8 @@ def read_workers(directory: Path) -> tuple[list[Worker], list[str]]:
         ) from None
     for path in paths:
         try:
-            workers.append(read_worker(path))
+            worker = read_worker(path)
+            workers[worker.id] = updated(workers.get(worker.id), worker)
         except IncidentError as error:
             skipped.append(str(error))
-    return sorted(workers, key=lambda each: (each.started, each.rank)), skipped
+    return sorted(workers.values(), key=lambda each: (each.started, each.rank)), skipped

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from nanprobe.errors import log
 from nanprobe.incident.orders import Orders, read_orders
@@ -13,6 +14,7 @@ from nanprobe.incident.workers import (
     Worker,
     WorkerState,
     worker_path,
+    write_marker,
     write_worker,
 )
 from nanprobe.settings import Settings
@@ -37,6 +39,7 @@ class Monitor:
         self._describe, self._news, self._obey = describe, news, obey
         self._stop, self._leaves_heartbeat = threading.Event(), True
         self._told: object = None
+        self._marker: Path | None = None
         self._next_beat = self._next_measure = 0.0
         self._used, self._is_failing = 0, False
         self._thread = start_thread("monitor", self._run)
@@ -93,4 +96,13 @@ class Monitor:
 
     def _beat(self, worker: Worker) -> None:
         worker = replace(worker, disk_bytes=self._used, disk_quota=self._settings.disk_quota)
-        write_worker(self._settings.dir, replace(worker, heartbeat=int(time.time())))
+        old, self._marker = self._marker, None
+        try:
+            write_worker(self._settings.dir, replace(worker, heartbeat=int(time.time())))
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._marker = write_marker(self._settings.dir, worker)
+            raise
+        finally:
+            if old and old != self._marker:
+                old.unlink(missing_ok=True)

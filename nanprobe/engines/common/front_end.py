@@ -8,6 +8,7 @@ import contextlib
 import threading
 import time
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 from prometheus_client import REGISTRY, CollectorRegistry, multiprocess
@@ -17,7 +18,14 @@ from prometheus_client.registry import Collector
 from nanprobe.engines.common.patching import observe
 from nanprobe.errors import IncidentError, log, log_failure
 from nanprobe.incident.metrics import families
-from nanprobe.incident.workers import WORKERS, Worker, WorkerState, read_worker
+from nanprobe.incident.workers import (
+    Worker,
+    WorkerState,
+    heartbeat_files,
+    read_worker,
+    updated,
+    write_worker,
+)
 
 _READ_SECONDS = 0.1  # the caller may be the event loop that streams every reply
 _NEWS_SECONDS = 0.4  # from a bad step's end to the heartbeat that tells of it
@@ -26,7 +34,7 @@ _WRITE_SECONDS = 10.0
 
 class OwnWorkers:
     def __init__(self, directory: Path, server_id: str) -> None:
-        self._folder, self._server_id = directory / WORKERS, server_id
+        self._directory, self._server_id = directory, server_id
         self._by_rank: dict[int, Worker] = {}
         self._others: set[Path] = set()  # the files of other servers, and of earlier runs
         self._reader: threading.Thread | None = None
@@ -54,6 +62,21 @@ class OwnWorkers:
             while self._is_writing() and time.monotonic() < deadline:
                 time.sleep(_READ_SECONDS)
 
+    def mark_stopped(self, *_: object, **__: object) -> None:
+        """Say that this host's workers have stopped. The engine often kills them before they can."""
+        from nanprobe.tracer.identity import host_id
+
+        def mark() -> None:
+            self._read()
+            for worker in self._by_rank.values():
+                if worker.state != WorkerState.STOPPED and worker.host_id == host_id():
+                    with contextlib.suppress(OSError):
+                        stopped = replace(worker, state=WorkerState.STOPPED, is_writing=False)
+                        write_worker(self._directory, stopped)
+
+        (thread := threading.Thread(target=mark, name="nanprobe-stop", daemon=True)).start()
+        thread.join(1)  # a hung disk must not hold up the exit
+
     def _is_writing(self) -> bool:
         now = time.time()
         return any(
@@ -63,9 +86,9 @@ class OwnWorkers:
 
     def _read(self) -> None:
         with contextlib.suppress(OSError):
-            paths = {path for path in self._folder.iterdir() if path.suffix == ".json"}
-            self._others &= paths
-            for path in paths - self._others:
+            paths = heartbeat_files(self._directory)
+            self._others &= set(paths)
+            for path in [each for each in paths if each not in self._others]:
                 with contextlib.suppress(IncidentError):
                     self._note(path, read_worker(path))
 
@@ -74,7 +97,7 @@ class OwnWorkers:
         if worker.server_id != self._server_id or worker.started < known.started:
             self._others.add(path)
         else:
-            self._by_rank = self._by_rank | {worker.rank: worker}
+            self._by_rank = self._by_rank | {worker.rank: updated(known, worker)}
 
 
 def add_metrics(workers: OwnWorkers) -> None:

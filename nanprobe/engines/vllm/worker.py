@@ -52,7 +52,12 @@ def _serve_front_end(settings: Settings) -> None:
 
     from vllm.v1.engine.utils import CoreEngineProcManager
 
-    observe(CoreEngineProcManager, "shutdown", before=workers.await_incidents)
+    observe(
+        CoreEngineProcManager,
+        "shutdown",
+        before=workers.await_incidents,
+        after=workers.mark_stopped,
+    )
 
 
 def _start(worker: Worker, settings: Settings) -> None:

@@ -15,7 +15,7 @@ _ADVICE = {
 
 def print_status(directory: Path, workers: Sequence[Worker], is_paused: bool, now: float) -> None:
     if not workers:
-        terminal.line(f"No worker is running in {directory}.")
+        terminal.line(f"No running worker has a heartbeat in {directory}.")
     else:
         terminal.table((*_HEADINGS, "heartbeat"), [_row(each, now) for each in workers])
         latest = max(workers, key=lambda each: each.heartbeat)
@@ -24,6 +24,8 @@ def print_status(directory: Path, workers: Sequence[Worker], is_paused: bool, no
         terminal.section("Audit", [_audit(each) for each in workers if each.audit])
     states = {each.state_at(now) for each in workers}
     notes = [advice for state, advice in _ADVICE.items() if state in states]
+    if not all(each.can_write for each in workers):
+        notes.append("The disk is full, so incidents wait in memory and these counts are old.")
     if is_paused:
         notes.append("Tracing is paused in this folder, until nanprobe resume.")
     if unwritten := sum(each.unwritten for each in workers):

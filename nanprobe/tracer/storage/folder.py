@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanprobe.incident import files
-from nanprobe.incident.workers import WORKERS
+from nanprobe.incident.workers import MARKER, WORKERS
 from nanprobe.tracer.identity import host_id
 
 RECORD_ROOM = 64 << 10  # a record counts as this much more, since its repeats make it grow
@@ -21,7 +21,7 @@ _INCIDENT = re.compile(r"\d{8}T\d{6}Z-step\d+-rank\d+-[0-9a-f]{6}")
 _WHOLE = (files.SNAPSHOT, files.TIMELINE, files.RECORD)  # in the order in which they are removed
 _PARTS = tuple(f".{name}.part" for name in _WHOLE)
 _RESERVATION = re.compile(r"\.reserved-(\d{1,18})\.part")
-_HEARTBEAT = re.compile(r"[0-9a-f]{12}\.json|\.[0-9a-f]{12}\.json\.part")
+_HEARTBEAT = re.compile(r"[0-9a-f]{12}\.json|\.[0-9a-f]{12}\.json\.part|" + MARKER.pattern)
 _KEPT_HEARTBEATS = 256
 _STALE_SECONDS = 60
 _LOCK_SECONDS = 10.0
@@ -111,7 +111,7 @@ def sweep(directory: Path) -> None:
     newest_first = sorted(_heartbeats(directory), key=lambda each: -each[1].st_mtime)
     for place, (name, status) in enumerate(newest_first):
         is_stale = status.st_mtime < time.time() - _STALE_SECONDS
-        if is_stale and (place >= _KEPT_HEARTBEATS or name.endswith(".part")):
+        if is_stale and (place >= _KEPT_HEARTBEATS or not name.endswith(".json")):
             (directory / WORKERS / name).unlink(missing_ok=True)
 
 

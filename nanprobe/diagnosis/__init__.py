@@ -44,7 +44,7 @@ def _decide(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
     hooks = operation_of(snapshot).diagnosis if snapshot else Diagnosis()
     if snapshot and hooks.decide:
         finding = hooks.decide(snapshot)
-        return Finding(Cause.EMPTY_ROW if sighting.empty_row else finding.cause, finding.evidence)
+        return replace(finding, cause=Cause.EMPTY_ROW) if sighting.empty_row else finding
     if sighting.empty_row:
         return Finding(Cause.EMPTY_ROW, ["Every logit of a row is -Inf, so it has no candidate."])
     if snapshot is None and sighting.bad_input:

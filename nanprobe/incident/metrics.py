@@ -20,6 +20,7 @@ _PLAIN: list[tuple[_Family, str, str, Callable[[Worker], float | None]]] = [
     (_GAUGE, "sites", "Sites with a probe", lambda w: w.sites),
     (_GAUGE, "unwatched_sites", "Known gaps in what is watched", lambda w: w.unwatched),
     (_COUNTER, "repeats", "Hits counted under an earlier incident", lambda w: w.repeats),
+    (_COUNTER, "request_errors", "Hits that a request caused itself", lambda w: w.request_errors),
     (_GAUGE, "unwritten_incidents", "Incidents not whole on disk", lambda w: w.unwritten),
     (_GAUGE, "folder_writable", "0 while the disk is full", lambda w: w.can_write),
     (_GAUGE, "disk_used_bytes", "Of the whole incident folder", lambda w: w.disk_bytes),

@@ -81,8 +81,12 @@ def _closest(record: Record, time: float, lists: Iterable[list[_Open]]) -> _Open
 
 
 def earliest(events: Sequence[Event]) -> Event:
-    """Pick the first real fault of events that are oldest first, or else the first of any kind."""
-    return next((each for each in events if each.origin.record.is_served_fault), events[0])
+    """Pick the first of these events. The server's faults go before a client's, and captures."""
+    return min(events, key=lambda each: _triviality(each.origin.record))
+
+
+def _triviality(record: Record) -> tuple[bool, bool]:
+    return not record.is_served_fault, record.by_request
 
 
 def _execution_order(record: Record) -> tuple[int, int, bool, int]:

@@ -103,6 +103,7 @@ class Record:
     environment: dict[str, Any] = field(default_factory=dict)
     worker: str = ""  # new at every start
     exposure: Exposure = field(default_factory=dict)  # that worker's, up to this step
+    by_request: bool = False  # the request's own parameters caused it, and no fault of the server
 
     @property
     def is_served_fault(self) -> bool:

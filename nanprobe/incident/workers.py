@@ -80,6 +80,7 @@ class Worker:
     unwatched: int = 0
     incidents: dict[str, int] = field(default_factory=dict)  # by cause
     repeats: int = 0
+    request_errors: int = 0  # hits that a request's own parameters caused; not in the two above
     unwritten: int = 0  # incidents that the folder could not take, or not whole
     is_writing: bool = False  # an incident, which a kill would cut short
     warnings: dict[str, int] = field(default_factory=dict)  # by kind

@@ -95,6 +95,8 @@ def summarize(record: Record) -> str:
     if not record.batch.affected:
         sentence = kind.sentence_if_no_request or sentence
     when = _WHEN.get(record.batch.purpose, "while serving")
+    if record.by_request:
+        sentence += ", because of the request's own parameters"
     return sentence.format(what=what, where=where, since=since, when=when) + "."
 
 

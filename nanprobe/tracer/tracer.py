@@ -262,6 +262,7 @@ class Background:
             unwatched=len(self.coverage.unwatched()),
             incidents=dict(self._incidents.causes),
             repeats=self._incidents.repeats,
+            request_errors=self._incidents.request_errors,
             unwritten=self.outbox.unwritten,
             is_writing=self.writer.is_writing,
             warnings=dict(self.reader.warnings.counts),

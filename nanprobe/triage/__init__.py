@@ -77,7 +77,9 @@ def triage(incidents: Sequence[Incident], heartbeats: Iterable[Worker]) -> Triag
     tests = sum(search.state == "tested" for group in groups for search in group.searches)
     for group in groups:
         group.patterns += _significant(group.searches, tests)
-    return Triage(sorted(groups, key=lambda g: (-len(g.events), -g.count)), len(fleet))
+    return Triage(
+        sorted(groups, key=lambda g: (g.record.by_request, -len(g.events), -g.count)), len(fleet)
+    )
 
 
 def _significant(searches: Iterable[Search], tests: int) -> Iterator[Pattern]:

@@ -95,7 +95,7 @@ def test_a_noisy_site_is_muted_for_ever_longer_until_it_falls_quiet():
     arming = Arming(interval=0)
 
     def muted_seconds(now):
-        arming.drained(1, repeating_site=4)
+        arming.drained(1, 4, is_repeat=True)
         if not list(arming.mute_changes(now)):
             return 0
         return next(wait for wait in range(99) if list(arming.mute_changes(now + wait)))

@@ -22,6 +22,7 @@ class Finding:
     evidence: list[str]
     blames_write: bool = False  # the site only read back what the cache write had just stored
     in_null_block: bool = False
+    by_request: bool = False  # the request's own parameters spoiled its row
 
 
 def describe_all(snapshot: Snapshot, names: Iterable[str], rows: torch.Tensor) -> list[str]:

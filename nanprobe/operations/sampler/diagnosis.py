@@ -5,7 +5,7 @@ The sentences go into the record, so none of them names a token.
 
 import contextlib
 from collections.abc import Sized
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 
@@ -30,6 +30,15 @@ from nanprobe.operations.sampler.reference import (
 from nanprobe.text import counted, numbered
 
 _DESCRIBED_ROWS = 3
+# A stage of these is named only if rebuilding it from the request's parameters spoils the row.
+_REQUESTS_OWN = (
+    "grammar",
+    "allowed_token_ids",
+    "logit_bias",
+    "min_tokens",
+    "penalties",
+    "bad_words",
+)
 _ONLY_THE_RESULT = "The masks work in place, so the row's logits from before them are lost."
 _ALWAYS_QUOTED = ("temperature", "top_k", "top_p")
 _QUOTED = ("min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "min_tokens")
@@ -50,8 +59,9 @@ def examine(snapshot: Snapshot) -> Verdict:
     evidence = [line for verdict in verdicts for line in verdict.evidence]
     if others := set(snapshot.bad_rows) - set(rows[:_DESCRIBED_ROWS]):
         evidence.append(f"Also bad, and not examined: {numbered('row', others)}.")
-    return Verdict(
-        verdicts[0].cause, evidence + _describe_geometry(snapshot), stage=verdicts[0].stage
+    by_request = all(each.by_request for each in verdicts)
+    return replace(
+        verdicts[0], evidence=evidence + _describe_geometry(snapshot), by_request=by_request
     )
 
 
@@ -81,9 +91,8 @@ def _examine_row(snapshot: Snapshot, row: int) -> Verdict:
         *_describe_parameters(snapshot, row),
         *_describe_outcome(snapshot, row),
     ]
-    return Verdict(
-        Cause.EMPTY_ROW if _is_empty(snapshot, row) else found.cause, evidence, stage=found.stage
-    )
+    cause = Cause.EMPTY_ROW if _is_empty(snapshot, row) else found.cause
+    return Verdict(cause, evidence, by_request=found.stage in _REQUESTS_OWN, stage=found.stage)
 
 
 def _is_bad(snapshot: Snapshot, name: str, row: int) -> bool:

@@ -158,7 +158,7 @@ class Outbox:
     def _log(self, name: str, outcome: str) -> None:
         record = self.record(name)
         spoils_replies = record.origin.model == "target" and record.batch.affected
-        level = logging.ERROR if spoils_replies else logging.WARNING
+        level = logging.ERROR if spoils_replies and not record.by_request else logging.WARNING
         self._budget.log(level, f"{summarize(record)} {outcome}")
 
 

@@ -27,7 +27,7 @@ class Room(enum.Enum):
 
 
 class _Worth(enum.IntEnum):
-    MANUAL = enum.auto()
+    NO_FAULT = enum.auto()  # a capture, or a client's own doing
     LATER = enum.auto()
     FIRST_OF_WORKER = enum.auto()
     FIRST_OF_KIND = enum.auto()  # never evicted
@@ -38,11 +38,13 @@ class _Label(NamedTuple):
     step: int
     worker: str
     kind: tuple[str, str, str]  # without the layer, or one storm would make a first in each
+    is_fault: bool
 
     @classmethod
     def of(cls, record: Record) -> "_Label":
         kind = record.cause, record.origin.kind, record.origin.backend
-        return cls(record.time, record.step, record.worker, kind)
+        is_fault = record.cause != Cause.MANUAL and not record.by_request
+        return cls(record.time, record.step, record.worker, kind, is_fault)
 
 
 class Quota:
@@ -103,8 +105,8 @@ def _worths(labels: dict[str, _Label]) -> dict[str, _Worth]:
     kinds = set()
     workers = set()
     for name, label in sorted(labels.items(), key=lambda item: item[1]):
-        if label.kind[0] == Cause.MANUAL:
-            worths[name] = _Worth.MANUAL
+        if not label.is_fault:
+            worths[name] = _Worth.NO_FAULT
             continue
         worths[name] = _Worth.LATER if label.worker in workers else _Worth.FIRST_OF_WORKER
         if label.kind not in kinds:

@@ -71,6 +71,7 @@ class IncidentWriter:
     ) -> None:
         self.causes: Counter[str] = Counter()
         self.repeats = 0
+        self.request_errors = 0  # incidents and repeats that are no fault of the server
         self._sites, self._identity = sites, identity
         self._snapshots, self._outbox = snapshots, outbox
         self._unwatched, self._exposure = unwatched, exposure
@@ -183,6 +184,7 @@ class IncidentWriter:
             origin=self._origin(site.writer or site if finding.blames_write else site, hit.order),
             cause=finding.cause,
             evidence=lines,
+            by_request=finding.by_request,
             snapshot=saved.status if saved else SnapshotStatus(notes=[why_none]),
             links=self._poisoned_blocks.links(hit, finding),
         )
@@ -264,7 +266,10 @@ class IncidentWriter:
     def _publish(
         self, record: Record, timeline: bytes | None, snapshot: Snapshot | None
     ) -> Path | None:
-        self.causes[record.cause] += 1
+        if record.by_request:
+            self.request_errors += 1
+        else:
+            self.causes[record.cause] += 1
         return self._outbox.publish(record, timeline, snapshot)
 
     def _count_hit(self, name: str, hit: Hit) -> None:
@@ -281,7 +286,10 @@ class IncidentWriter:
         recent = [*old.recent, *new][-_RECENT_REPEATS:]
         repeats = Repeats(old.count + count, old.unexamined + unexamined, recent)
         self._outbox.update(replace(record, repeats=repeats))
-        self.repeats += count
+        if record.by_request:
+            self.request_errors += count
+        else:
+            self.repeats += count
         if not old.count or len(str(repeats.count)) > len(str(old.count)):  # at each power of ten
             self._outbox.log_repeat(record.id)
 

@@ -54,7 +54,7 @@ class SnapshotReader:
     def read_hit(self, hit: Hit) -> SavedCall:
         copy = drain(self._buffers.arena, self._link, hit.site.operands)
         # Free the arena now, so that a second fault need not wait for this one's diagnosis.
-        self._arming.drained(hit.ledger.generation)
+        self._arming.drained(hit.ledger.generation, hit.site.index)
         # A site's later call in the same step adds its rows to the hit, though not to the arena.
         rows, count = hit.ledger.rows - copy.row_base, hit.ledger.row_count
         snapshot = _snapshot(hit.site, hit.step, copy, count)

@@ -46,7 +46,7 @@ class WriterThread:
         """Queue a hit without blocking. If a slow disk has filled the queue, only count repeats."""
         if hit.is_aftermath:
             if hit.has_operands:
-                self._arming.drained(hit.ledger.generation, hit.site.index)
+                self._arming.drained(hit.ledger.generation, hit.site.index, is_repeat=True)
             return
         self.is_settled = False
         if hit.has_operands or hit.likeness not in self._seen or self._work.qsize() < _BACKLOG:
@@ -113,4 +113,4 @@ class WriterThread:
         finally:
             if hit.has_operands:
                 self._snapshots_done += 1
-                self._arming.drained(hit.ledger.generation, None if is_new else hit.site.index)
+                self._arming.drained(hit.ledger.generation, hit.site.index, is_repeat=not is_new)

@@ -88,10 +88,9 @@ def test_their_caches_are_joined_into_rows_of_a_key_and_its_value(backend, heads
     cache = torch.arange(960.0).view([sizes[axis] for axis in axes])
     if heads_first:
         cache = cache.transpose(2, 3).contiguous().transpose(2, 3)
-    site = SimpleNamespace()
-    split_cache.join_in_snapshots(site, cache)
+    join = split_cache.joiner(cache)
     kept = {"kv_cache": Saved(split_cache.halves(cache)[[3, 1]].contiguous(), "cache")}
-    joined = site.refine(Snapshot("attention", kept))[1].tensors["kv_cache"].tensor
+    joined = join(None, Snapshot("attention", kept))[1].tensors["kv_cache"].tensor
     assert torch.equal(joined, torch.cat(cache.unbind(axes.index("2")), dim=-1)[[3, 1]])
 
 

@@ -63,7 +63,7 @@ class OwnWorkers:
                 time.sleep(_READ_SECONDS)
 
     def mark_stopped(self, *_: object, **__: object) -> None:
-        """Say that this host's workers have stopped. The engine often kills them before they can."""
+        """Say that this host's workers have stopped. They are often killed before they can."""
         from nanprobe.tracer.identity import host_id
 
         def mark() -> None:

@@ -3,16 +3,19 @@
 groups:
   - name: nanprobe
     rules:
+      # One alert for each server, since a fault and the later reads of its KV blocks differ in cause.
       - alert: NanprobeIncident
-        expr: sum by (job, instance, server, cause) (increase(nanprobe_incidents_total{cause!="manual"}[15m])) > 0
+        expr: sum by (job, instance, server) (increase(nanprobe_incidents_total{cause!="manual"}[15m])) > 0
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.instance }} recorded a numerical fault ({{ $labels.cause }})"
+          summary: "{{ $labels.instance }} recorded a numerical fault"
           description: Run `nanprobe show` on its incident folder.
 
       - alert: NanprobeFaultRecurs
-        expr: sum by (job, instance, server) (increase(nanprobe_repeats_total[15m])) > 0
+        expr: >-
+          sum by (job, instance, server) (increase(nanprobe_repeats_total[15m])) > 0
+          unless sum by (job, instance, server) (increase(nanprobe_incidents_total{cause!="manual"}[15m])) > 0
         labels:
           severity: warning
         annotations:
@@ -45,6 +48,7 @@ groups:
         expr: >-
           max by (job, instance, server) (nanprobe_disk_used_bytes / nanprobe_disk_quota_bytes) > 0.8
           or max by (job, instance, server) (delta(nanprobe_unwritten_incidents[1h])) > 0
+          or min by (job, instance, server) (nanprobe_folder_writable) == 0
         labels:
           severity: warning
         annotations:

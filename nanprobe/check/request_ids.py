@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nanprobe.incident import Cause
-from nanprobe.incident.ranks import Event
+from nanprobe.incident.ranks import SECOND_HAND, Event, ExpertFaults, hearsay
 from nanprobe.incident.record import Request
 
 _CHOICE = re.compile(r"\A\d{1,5}_")
@@ -25,6 +25,7 @@ class Match(NamedTuple):
     request: Request
     step: int
     time: str
+    reader: Event | None = None  # if the request only read KV blocks that `event` spoilt
 
 
 class RequestIndex:
@@ -32,12 +33,12 @@ class RequestIndex:
         # With each match, how many choices the reply must have for the match to be its own.
         self._matches: dict[str, list[tuple[int, Match]]] = defaultdict(list)
         self._incidents: dict[str, Event] = {}
-        for event in events:
-            if event.origin.record.cause != Cause.MANUAL:
-                self._incidents |= {each.record.id: event for each in event.members}
-                for match in _hits(event):
-                    for name, choices in _names(match.request.id):
-                        self._matches[name].append((choices, match))
+        faults = [each for each in events if each.origin.record.cause != Cause.MANUAL]
+        for event in faults:
+            self._incidents |= {each.record.id: event.writer or event for each in event.members}
+        for match in _hits(faults):
+            for name, choices in _names(match.request.id):
+                self._matches[name].append((choices, match))
 
     def for_reply(self, reply_id: str, choices: int = 1) -> list[Match]:
         found = self._matches.get(reply_id, ())
@@ -56,17 +57,29 @@ def is_generated(reply_id: str) -> bool:
     return bool(_GENERATED.fullmatch(reply_id))
 
 
-def _hits(event: Event) -> Iterator[Match]:
-    """List the requests hit on every rank, the origin's first. A victim may know of more."""
+def _hits(events: list[Event]) -> Iterator[Match]:
+    """List the requests that were hit, each with the fault behind it.
+
+    A victim counts the faults of different origins as repeats of one incident. So its word is taken
+    only for a hit that no origin remembers.
+    """
+    experts = ExpertFaults(events)
+    records = [(event, each.record) for event in events for each in (event.origin, *event.peers)]
+    records.sort(key=lambda item: hearsay(item[1]))
+    records += [(event, each.record) for event in events for each in event.victims]
+    claimed: set[tuple[str, int]] = set()
     seen = set()
-    for record in (each.record for each in event.members):
-        steps = [(record.step, record.time, record.batch.affected)]
-        steps += [(each.step, each.time, each.requests) for each in record.repeats.recent]
-        for step, time, requests in steps:
-            for request in requests:
-                if request.id not in seen:
-                    seen.add(request.id)
-                    yield Match(event, request, step, time)
+    for event, record in records:
+        is_first_hand = record is event.origin.record and record.cause not in SECOND_HAND
+        for hit in record.hits:
+            source = experts.behind(record, hit.time) or event
+            for request in hit.requests:
+                is_hearsay = not is_first_hand and (request.id, hit.step) in claimed
+                claimed.add((request.id, hit.step))
+                if not is_hearsay and (request.id, source) not in seen:
+                    seen.add((request.id, source))
+                    reader = source if source.writer else None
+                    yield Match(source.writer or source, request, hit.step, hit.time, reader)
 
 
 def _names(engine_id: str) -> Iterator[tuple[str, int]]:

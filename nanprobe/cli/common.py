@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,13 +12,14 @@ import click
 
 from nanprobe import settings
 from nanprobe.errors import IncidentError, NanprobeError
-from nanprobe.incident.ranks import Event, earliest, merge_ranks
-from nanprobe.incident.store import find_incidents
+from nanprobe.incident.ranks import Event, earliest, merge_ranks, seconds
+from nanprobe.incident.store import Incident, find_incidents
 from nanprobe.text import counted, printable
 
 path_argument = click.argument("path", required=False, type=click.Path(path_type=Path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force_option = click.option("--force", is_flag=True, help="Overwrite the output file.")
+_NEAR = 5  # seconds
 NOTHING_SEEN = "no non-finite value was recorded at the watched sites"
 
 
@@ -80,14 +82,27 @@ def load_earliest(path: Path | None) -> Event:
 
 
 def _with_other_ranks(event: Event) -> Event:
-    """Add the other ranks' folders beside this one, since this rank may be only a victim."""
+    """Add the related folders beside this one: it may be only a victim's, or a reader's."""
     own = event.origin
-    siblings = []
-    for folder in own.path.absolute().parent.glob(f"*-step{own.record.step}-rank*"):
-        with contextlib.suppress(IncidentError):
-            siblings += find_incidents(folder).incidents
-    others = [each for each in siblings if each.record.id != own.record.id]
+    found = _beside(own)
+    if writer := next((each for each in found if each.record.id == own.record.written_by), None):
+        found += _beside(writer)
+    others = [each for each in found if each.record.id != own.record.id]
     merged = next(each for each in merge_ranks([own, *others]) if own in each.members)
     if merged.origin is not own:
         note(f"Rank {own.record.origin.rank} is not the origin, so taking {merged.origin.path}.")
     return merged
+
+
+def _beside(incident: Incident) -> list[Incident]:
+    """Read the incidents of the same step, of about the same time, and of the writer."""
+    record, found = incident.record, []
+    # A folder's name starts with its time. Replicas share that, and no step number.
+    times = (time.gmtime(seconds(record.time) + gap) for gap in range(-_NEAR, _NEAR + 1))
+    stamps = tuple(time.strftime("%Y%m%dT%H%M%SZ", each) for each in times)
+    for folder in incident.path.absolute().parent.glob("*-step*-rank*"):
+        name = folder.name
+        if name.startswith(stamps) or f"-step{record.step}-" in name or name == record.written_by:
+            with contextlib.suppress(IncidentError):
+                found += find_incidents(folder).incidents
+    return found

@@ -41,6 +41,11 @@ def report(
         raise NanprobeError("Only a zip can hold tensors. Give -o FILE.zip, or drop --tensors.")
     common.refuse_overwrite(output, force)
     event = common.load_earliest(path)
+    if event.writer:
+        common.note(f"That incident only read bad KV blocks, so taking {event.writer.origin.path}.")
+        # The reader that was asked for comes first, since a report keeps only a few.
+        event.writer.readers.sort(key=lambda each: each is not event)
+        event = event.writer
 
     from nanprobe.reports.report import gather
     from nanprobe.reports.terminal.replay import progress_bar

@@ -8,7 +8,8 @@ import zlib
 
 # Row spaces. Each has its own count of live rows, and one mark for each row.
 TOKENS, LOGITS, DRAFT = range(3)
-SPACES = 3
+POOLED = 3  # the tokens of every data-parallel replica, as this rank's experts get them
+SPACES = 4
 
 # The ledger, part one: words that outlive a step.
 STEP = 0

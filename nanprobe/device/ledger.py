@@ -61,7 +61,7 @@ class Buffers:
         """
         marks = slice(self._marks_at[0] // 8, self._flags_at)
         words[marks] = 0
-        for at, flags in zip(self._marks_at, rows, strict=True):
+        for at, flags in zip(self._marks_at, rows, strict=False):
             words.view(np.uint8)[at : at + len(flags)] = flags * layout.MARK_POISONED
         self.ledger[marks].copy_(page[marks], non_blocking=True)
 

@@ -1,6 +1,9 @@
 """Decides an incident's cause, from what the ledger saw and from the snapshot."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from nanprobe.diagnosis import overflow, padding
 from nanprobe.diagnosis.overflow import Peak
@@ -9,6 +12,16 @@ from nanprobe.incident.snapshot import Snapshot
 from nanprobe.operations import operation_of
 from nanprobe.operations.common.diagnosis import Diagnosis, Finding, describe, describe_all
 from nanprobe.text import listed
+
+_WEIGHTS_LISTED = 8
+_PARAMETER = re.compile(r"The parameter ([^\s\[]+)")  # as every `bad_weights` hook words it
+
+
+class WeightSearch(NamedTuple):
+    """What a look at the weights between two sites found."""
+
+    bad: list[str]
+    evidence: list[str]
 
 
 @dataclass(frozen=True)
@@ -21,15 +34,23 @@ class Sighting:
     empty_row: bool = False
     unscanned: list[str] = field(default_factory=list)  # sites since the last clean one
     cache_advice: str = ""  # how this engine's KV cache is cleared
+    read_spoilt_blocks: bool = False  # that an earlier hit wrote
+    # It is slow, so it is called only for a bad input.
+    search_weights: Callable[[], WeightSearch] = lambda: WeightSearch([], [])
 
 
 def diagnose(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
     """Decide the cause, and gather the sentences that support it."""
     finding = _decide(sighting, snapshot)
     evidence = list(finding.evidence)
-    if finding.cause is Cause.BAD_INPUT and (reason := overflow.passed_limit(sighting.peaks)):
-        finding = Finding(Cause.OVERFLOW, [])
-        evidence.append(reason)
+    if finding.cause is Cause.BAD_INPUT and not finding.from_other_rank:
+        bad, lines = sighting.search_weights()
+        evidence += lines[:_WEIGHTS_LISTED]
+        if bad:
+            finding = Finding(Cause.BAD_WEIGHT, [], weights=bad, weights_are_upstream=True)
+        elif reason := overflow.passed_limit(sighting.peaks):
+            finding = Finding(Cause.OVERFLOW, [])
+            evidence.append(reason)
     if finding.cause is Cause.CACHE and sighting.cache_advice:
         evidence.append(sighting.cache_advice)
     if snapshot:
@@ -47,6 +68,9 @@ def _decide(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
         return replace(finding, cause=Cause.EMPTY_ROW) if sighting.empty_row else finding
     if sighting.empty_row:
         return Finding(Cause.EMPTY_ROW, ["Every logit of a row is -Inf, so it has no candidate."])
+    if snapshot is None and sighting.read_spoilt_blocks:
+        line = "The operands were not kept, but an earlier fault spoilt the KV blocks that it read."
+        return Finding(Cause.CACHE, [line])
     if snapshot is None and sighting.bad_input:
         return Finding(Cause.BAD_INPUT, ["An input was already non-finite.", _bracket(sighting)])
     if snapshot is None:
@@ -55,7 +79,8 @@ def _decide(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
     seen = describe_all(snapshot, snapshot.outputs, snapshot.bad_row_numbers)
     seen += hooks.context(snapshot)
     if found := hooks.bad_weights(snapshot):
-        return Finding(Cause.BAD_WEIGHT, seen + found)
+        names = _PARAMETER.findall(" ".join(found))
+        return Finding(Cause.BAD_WEIGHT, seen + found, weights=names)
     found = _bad_inputs(snapshot, hooks) or padding.bad_batch_mates(snapshot)
     if found or sighting.bad_input:
         found = found or ["An input was already non-finite, in a part that was not kept."]

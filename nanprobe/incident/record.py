@@ -11,6 +11,7 @@ from nanprobe.incident import Cause, SnapshotState
 from nanprobe.incident.decoding import damaged, decode, parse_json, too_new
 
 FORMAT_VERSION = 1
+WRITTEN_BY = "written_by"  # a link's relation
 # Phase, then KV length, then requests in the batch, to a count of one request in one step.
 # The two numbers are rounded down to a power of two, which bounds the table.
 Exposure = dict[str, dict[str, dict[str, int]]]
@@ -104,11 +105,25 @@ class Record:
     worker: str = ""  # new at every start
     exposure: Exposure = field(default_factory=dict)  # that worker's, up to this step
     by_request: bool = False  # the request's own parameters caused it, and no fault of the server
+    bad_weights: list[str] = field(default_factory=list)  # used before the site, and not by it
+    # Set if the site computes on every replica's rows: the site at which each gets its own back.
+    feeds: str | None = None
 
     @property
     def is_served_fault(self) -> bool:
         """Whether this is a real fault of a server, and not a capture or a minimised case."""
         return self.cause != Cause.MANUAL and not self.id.endswith(("-minimized", "-random"))
+
+    @property
+    def written_by(self) -> str | None:
+        """The incident that spoilt the KV blocks which this one read, if that is known."""
+        return next((each.incident for each in self.links if each.relation == WRITTEN_BY), None)
+
+    @property
+    def hits(self) -> list[Repeat]:
+        """The incident's own step, and then its recent repeats."""
+        first = Repeat(self.step, self.time, self.batch.affected, len(self.batch.requests))
+        return [first, *self.repeats.recent]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1, allow_nan=False) + "\n"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nanprobe.incident import Cause
 from nanprobe.incident.record import Origin, Record
 from nanprobe.operations import kind_named
+from nanprobe.text import listed
 
 
 class Wording(NamedTuple):
@@ -95,9 +96,12 @@ def summarize(record: Record) -> str:
     if not record.batch.affected:
         sentence = kind.sentence_if_no_request or sentence
     when = _WHEN.get(record.batch.purpose, "while serving")
+    if record.bad_weights:
+        sentence = "{what} was given NaN or Inf{where}; a bad weight comes before it: {weights}"
     if record.by_request:
         sentence += ", because of the request's own parameters"
-    return sentence.format(what=what, where=where, since=since, when=when) + "."
+    weights = listed(record.bad_weights, 1)
+    return sentence.format(what=what, where=where, since=since, when=when, weights=weights) + "."
 
 
 def describe_site(origin: Origin) -> str:

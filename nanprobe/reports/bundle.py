@@ -43,7 +43,7 @@ def write_bundle(path: Path, report: Report) -> None:
 
 def _incident_files(report: Report) -> _Members:
     members: _Members = {}
-    for place, rank in enumerate(report.ranks):
+    for place, rank in enumerate([*report.ranks, *report.readers]):
         record, is_origin = rank.record, place == 0
         # An id is a stranger's text, and must not lead out of the folder that it is unzipped in.
         is_safe = re.fullmatch(r"\w[\w-]{0,99}", record.id, re.ASCII)

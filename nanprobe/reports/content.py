@@ -32,6 +32,7 @@ def sections(report: Report, limit: int) -> dict[str, list[Block]]:
         "Finding": _finding(record, limit),
         "Replay": _replay(report, limit),
         "Ranks": _ranks(report, limit),
+        "Later requests that read it": _readers(report),
         "Environment": _environment(record, limit),
         "Batch": _batch(record, limit),
         "Operands": _operands(report, limit),
@@ -70,6 +71,14 @@ def _ranks(report: Report, limit: int) -> Iterator[Block]:
         ]
         yield Table(("Rank", "Role", "Stage", "Launch", "First bad site", "Cause"), rows[:limit])
         yield from _more(rows, limit, "ranks")
+
+
+def _readers(report: Report) -> Iterator[Block]:
+    if report.readers:
+        yield Prose("This fault left NaN in the KV cache, and these incidents only read it.")
+        records = (each.record for each in report.readers)
+        rows = [(Code(r.id), Code(r.origin.site), r.repeats.count) for r in records]
+        yield Table(("Incident", "Site", "Repeats"), rows)
 
 
 def _environment(record: Record, limit: int) -> Iterator[Block]:

@@ -97,7 +97,7 @@ def _owners(record: Record, snapshot: Snapshot, rows: NDArray[np.int64]) -> NDAr
     requests, unknown = record.batch.requests, np.full(len(rows), -1)
     ends = np.cumsum([max(request.query_len, 0) for request in requests], dtype=np.float64)
     are_tokens = operation_of(snapshot).rows_are_tokens
-    if not requests or not are_tokens or snapshot.scalars.get("combines_ranks"):
+    if not requests or not are_tokens or record.feeds or snapshot.scalars.get("combines_ranks"):
         return unknown
     places = np.searchsorted(ends, np.array(snapshot.bad_rows) + snapshot.row_base, "right")
     if not all(place < len(requests) and requests[place].affected for place in set(places)):

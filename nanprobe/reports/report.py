@@ -1,7 +1,7 @@
 """Gathers all that a report may show. Nothing gets past here without being redacted."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
@@ -22,11 +22,12 @@ from nanprobe.reports.damage import damage_maps
 from nanprobe.reports.redaction import Redactor
 
 Progress = Callable[[int, int | None], None]
+_READERS = 8
 
 
 @dataclass(frozen=True)
 class Rank:
-    role: str  # origin, peer or victim
+    role: str  # origin, peer, victim or reader
     record: Record
     timeline: Timeline | None
 
@@ -36,6 +37,7 @@ class Report:
     ranks: list[Rank]  # the origin first
     analysis: Analysis | None
     snapshot: Snapshot | None = None  # the origin's, only if its tensors are to be shared
+    readers: list[Rank] = field(default_factory=list)  # of the KV blocks that this fault spoilt
 
     @property
     def record(self) -> Record:
@@ -50,7 +52,8 @@ def gather(
     event: Event, replaying: Progress | None, *, every_timeline: bool = False, tensors: bool = False
 ) -> Report:
     """Collect and redact a report's data. It replays only if given `replaying` for progress."""
-    origin, members = event.origin, event.members
+    readers = [each.origin for each in event.readers[:_READERS]]
+    origin, members = event.origin, [*event.members, *readers]
     timelines = [
         read_timeline(each.timeline_path)
         if each.timeline_path and (every_timeline or each is origin)
@@ -60,20 +63,22 @@ def gather(
     sites = timelines[0].sites["name"].tolist() if timelines[0] else []
     redactor = Redactor((each.record for each in members), sites)
     roles = ["origin", *["peer"] * len(event.peers), *["victim"] * len(event.victims)]
-    ranks = [
+    roles += ["reader"] * len(readers)
+    everyone = [
         Rank(role, redactor.record(each.record), timeline and _redacted(timeline, redactor))
         for role, each, timeline in zip(roles, members, timelines, strict=True)
     ]
+    ranks, read = everyone[: len(event.members)], everyone[len(event.members) :]
     snapshot = read_snapshot(origin.snapshot_path) if origin.snapshot_path else None
     analysis = redactor.value(_analyse(origin, snapshot, replaying))
     if not (tensors and snapshot):
-        return Report(ranks, analysis)
+        return Report(ranks, analysis, readers=read)
     hooks = operation_of(snapshot).replay
     if hooks.redact:
         snapshot = hooks.redact(snapshot)
         ranks[0] = replace(ranks[0], record=with_note(ranks[0].record, hooks.redaction_note))
     words = {key: redactor.value(getattr(snapshot, key)) for key in ("scalars", "omitted")}
-    return Report(ranks, analysis, replace(snapshot, **words))
+    return Report(ranks, analysis, replace(snapshot, **words), read)
 
 
 def with_note(record: Record, note: str) -> Record:

@@ -47,6 +47,7 @@ class Site:
     weights: Weights | None = None  # names the weights to save. It is called after a hit
     # Looks into a snapshot, and returns a more exact site or a tidier snapshot.
     refine: "Callable[[Site, Snapshot], tuple[Site, Snapshot]] | None" = None
+    finish: Callable[[Snapshot], Snapshot] | None = None  # like `refine`, once it has the weights
     # It reads the KV cache, so a request that was hit goes bad here again at every later step.
     expects_poison: bool = False
     # In every step, some site of each group must run. None for a site that may be skipped.
@@ -54,6 +55,7 @@ class Site:
     scans_output: bool = True  # if not, it is never named as the last clean site
     unkept: tuple[str, ...] = ()  # operands that the call reads, and no snapshot can hold
     writer: "Site | None" = None  # the write to the KV cache that comes just before this call
+    feeds: "Site | None" = None  # for POOLED rows, the site at which each replica gets its own back
     model: str = "target"
     page_size: int = 0
     pages_per_block: int = 1  # a kernel may read each of the engine's KV blocks as several pages

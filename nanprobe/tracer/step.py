@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nanprobe.device import layout
 from nanprobe.device.ledger import UNLIMITED, LedgerHit
-from nanprobe.incident.record import Batch, Request
+from nanprobe.incident.record import Batch, Record, Request
 from nanprobe.tracer.site import Site
 
 Integers = NDArray[np.integer[Any]]
@@ -27,7 +27,7 @@ class StepBatch:
     kv_lens: Integers
     prefilling: NDArray[np.bool_]
     padded_tokens: int
-    # For each row space, where each request's rows start, and where the last one's end.
+    # For each row space but POOLED, where each request's rows start, and where the last one's end.
     # None if rows cannot be told apart: then all are live, and only the first hit counts.
     row_starts: Sequence[Integers] | None
     graph_mode: str = "none"
@@ -54,12 +54,14 @@ class StepBatch:
     def live_rows(self) -> list[int]:
         if self.row_starts is None:
             return [UNLIMITED] * layout.SPACES
-        return [starts.item(-1) for starts in self.row_starts]
+        return [*(starts.item(-1) for starts in self.row_starts[: layout.POOLED]), UNLIMITED]
 
     def requests_of(self, space: int, rows: Integers, row_count: int) -> list[int]:
         """Find the batch indices of the requests that own these rows, of `row_count` in all."""
         count = len(self.request_ids)
         owners: Integers
+        if space == layout.POOLED:
+            return []
         if self.row_starts is not None:
             owners = np.searchsorted(self.row_starts[space], rows, side="right") - 1
         elif row_count and row_count in (count, self.padded_tokens):
@@ -108,6 +110,19 @@ class Step:
     ticket: Ticket | None = None
 
 
+@dataclass(eq=False)
+class Poison:
+    """The NaN that one hit left in the KV cache, in every layer after its own."""
+
+    step: int
+    time: float
+    layer: int
+    request_id: str  # one of those that were hit
+    # The writer thread fills these in. The record is this rank's, until the origin's is looked up.
+    incident: str | None = None
+    own_record: Record | None = None
+
+
 @dataclass(frozen=True)
 class Hit:
     """Requests that went bad at a site, and were clean before it in that step."""
@@ -122,6 +137,8 @@ class Hit:
     earlier_site: str | None  # where other requests went bad before, in the same step
     is_aftermath: bool  # of an incident that these requests already have
     site_words: NDArray[np.int64]  # the step's, for every site
+    wrote: Poison | None = None
+    read: Poison | None = None  # in these requests' KV blocks, from an earlier hit
 
     @property
     def likeness(self) -> Likeness:

@@ -1,5 +1,6 @@
 """The tracer: the calls that the serving thread makes, and the background threads behind them."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -30,8 +31,10 @@ from nanprobe.tracer.step import Step, StepBatch, Ticket
 from nanprobe.tracer.storage.outbox import Outbox
 from nanprobe.tracer.threads import DiskWatch
 from nanprobe.tracer.writer.incidents import IncidentWriter
+from nanprobe.tracer.writer.ranks import OtherRanks
 from nanprobe.tracer.writer.snapshots import SnapshotReader
 from nanprobe.tracer.writer.thread import WriterThread
+from nanprobe.tracer.writer.weights import WeightsBetween, search_weights
 
 _NO_ROWS, _PAUSED = [0] * layout.SPACES, [layout.PAUSED] * layout.SPACES
 
@@ -47,6 +50,8 @@ class Tracer:
         rows: Sequence[int],
         identity: Identity,
         gaps: Sequence[Unwatched] = (),
+        *,
+        weights_between: WeightsBetween = lambda *_: (),
     ) -> None:
         """Start tracing. `rows` has each row space's size. DRAFT's also bounds the requests."""
         self_test(link, settings.kernels)
@@ -56,6 +61,7 @@ class Tracer:
             site.bind(index, self._buffers)
             site.operation.load()
         self._steps = 0
+        self._pooled_rows = rows[layout.POOLED] if any(site.feeds for site in sites) else 0
         self._open: tuple[Step, Page] | None = None
         self._has_begun = False  # since the last `confirm_step`
         # What the device was last told.
@@ -63,7 +69,15 @@ class Tracer:
         self._ticket: Ticket | None = None
         self._muted: set[int] = set()
         self.background = Background(
-            settings, link, self._buffers, sites, rows, identity, gaps, lambda: self._steps
+            settings,
+            link,
+            self._buffers,
+            sites,
+            rows,
+            identity,
+            gaps,
+            steps=lambda: self._steps,
+            weights_between=weights_between,
         )
         self.coverage, self._readback = self.background.coverage, self.background.readback
 
@@ -96,6 +110,7 @@ class Tracer:
             self._buffers.mark_poisoned(poisoned, page.tensor, page.words)
         if kv_lens is not None:
             self._readback.send_lengths(step, page, kv_lens)
+        self._mark_pooled_rows()
         self._has_begun = True
 
     def confirm_step(self) -> None:
@@ -105,10 +120,25 @@ class Tracer:
         self._has_begun = False
 
     def idle(self, purpose: str = "dummy") -> None:
-        """Open a step for a forward that serves no request. Only its cache writes are watched."""
+        """Open a step for a forward that serves no request. It has no live rows of its own."""
         self.end()
-        if self._open_step(StepBatch.empty(purpose)):
+        if not (opened := self._open_step(StepBatch.empty(purpose))):
+            return
+        if not self._pooled_rows:
             self._buffers.begin(self._steps, 0, _NO_ROWS)
+            return
+        # This rank's experts still work for the other replicas.
+        (step, page), arming, now = opened, self.background.arming, time.monotonic()
+        generation = arming.generation(now)
+        if arming.has_mutes:
+            self._update_flags(None, page, now)
+        self._buffers.begin(self._steps, generation, step.batch.live_rows())
+        self._mark_pooled_rows()
+
+    def _mark_pooled_rows(self) -> None:
+        """Let a site that expects poison drop any pooled row that was bad when it arrived."""
+        if self._pooled_rows:
+            self._buffers.mark(layout.POOLED, 0, self._pooled_rows, layout.MARK_POISONED)
 
     def end(self) -> None:
         """Close the open step, if there is one. Call it after the step's last probe."""
@@ -205,7 +235,9 @@ class Background:
         rows: Sequence[int],
         identity: Identity,
         gaps: Sequence[Unwatched],
+        *,
         steps: Callable[[], int],
+        weights_between: WeightsBetween,
     ) -> None:
         self.is_ready = self.is_paused = False
         self._settings, self._sites, self._identity, self._steps = settings, sites, identity, steps
@@ -220,7 +252,9 @@ class Background:
             sites,
             identity,
             snapshots=snapshots,
+            search_weights=functools.partial(search_weights, link, weights_between),
             outbox=self.outbox,
+            ranks=OtherRanks(settings.dir, identity),
             unwatched=self.coverage.unwatched,
             exposure=self._exposure.table,
         )
@@ -260,9 +294,9 @@ class Background:
             exposure=self._exposure.table(),
             sites=len(self._sites),
             unwatched=len(self.coverage.unwatched()),
-            incidents=dict(self._incidents.causes),
-            repeats=self._incidents.repeats,
-            request_errors=self._incidents.request_errors,
+            incidents=dict(self._incidents.counts.causes),
+            repeats=self._incidents.counts.repeats,
+            request_errors=self._incidents.counts.request_errors,
             unwritten=self.outbox.unwritten,
             is_writing=self.writer.is_writing,
             warnings=dict(self.reader.warnings.counts),

@@ -38,6 +38,12 @@ class Group:
         return len(self.hits) + sum(max(each.count - len(each.recent), 0) for each in repeats)
 
     @property
+    def reads(self) -> int:
+        """Count the later hits that only read KV blocks which these faults spoilt."""
+        readers = (reader.origin.record for event in self.events for reader in event.readers)
+        return sum(1 + each.repeats.count for each in readers)
+
+    @property
     def workers(self) -> list[WorkerRun]:
         return list({life.id: life for hit in self.hits for life in hit.lives}.values())
 
@@ -63,6 +69,8 @@ def triage(incidents: Sequence[Incident], heartbeats: Iterable[Worker]) -> Triag
     fleet = gather_fleet((incident.record for incident in incidents), heartbeats)
     alike = defaultdict(list)
     for event in merge_ranks(each for each in incidents if each.record.is_served_fault):
+        if event.writer:  # it is counted under that
+            continue
         record, origin = event.origin.record, event.origin.record.origin
         site = _LAYER.sub("*", origin.site)
         alike[site, origin.kind, origin.backend, origin.model, record.cause].append(event)

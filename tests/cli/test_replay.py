@@ -54,7 +54,9 @@ def test_the_fixed_keys():
     assert {each["name"]: each["cures"] for each in replay["what_if"]} == dict.fromkeys(
         ["contiguous", "request_alone"]
     )
-    assert "the kernel is at fault" in replay["conclusion"]
+    assert "points to the kernel" in replay["conclusion"]
+    assert "unconfirmed" in replay["conclusion"]
+    assert {each["reason"].partition(":")[0] for each in replay["what_if"]} == {"not tried"}
 
 
 @pytest.mark.parametrize(

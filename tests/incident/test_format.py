@@ -64,7 +64,7 @@ def test_the_golden_timeline_opens():
 
 
 def test_the_reader_in_the_docs_reads_what_nanprobe_reads(monkeypatch):
-    page = (GOLDEN.parents[2] / "docs" / "format.md").read_text()
+    page = (GOLDEN.parents[2] / "docs" / "reference" / "format.md").read_text()
     monkeypatch.chdir(GOLDEN)
     exec(page.split("```python")[1].split("```")[0], names := {})
     expected = read_snapshot(SNAPSHOT).tensors

@@ -143,3 +143,14 @@ def test_routing_in_groups_agrees_with_vllm(scoring, has_bias):
     ours = routing.route(snapshot, torch.arange(50))
     spread = torch.zeros(50, 32).scatter
     torch.testing.assert_close(spread(1, ours.ids, ours.weights), spread(1, ids.long(), weights))
+
+
+@pytest.mark.parametrize(
+    ("is_watched", "logits", "cause"),
+    [(True, 1.0, "bad_input"), (False, 1.0, "unknown"), (True, math.nan, "computed")],
+)
+def test_a_combined_output_is_this_ranks_fault_only_if_its_routing_was_bad(
+    is_watched, logits, cause
+):
+    scalars = {"combines_ranks": True, "experts_watched": is_watched}
+    assert decide(moe([1], logits=torch.full((4, 8), logits), **scalars))[0] == cause

@@ -99,7 +99,8 @@ def test_users_text_stays_text(browser, tmp_path):
     browser.open(report(folder, tmp_path / "page.html"))
     assert browser.evaluate("document.querySelectorAll('img, script, a').length") == 0
     shown = NASTY.replace("\u202e", r"\u202e")
-    assert browser.evaluate("document.querySelector('#batch td code').textContent") == shown
+    assert browser.evaluate("document.querySelector('#finding code').textContent") == shown
+    assert browser.evaluate("document.querySelector('#batch td code').textContent") == "<request 1>"
     assert shown in browser.evaluate("document.title")
     assert "\u202e" not in browser.evaluate("document.documentElement.textContent")
 

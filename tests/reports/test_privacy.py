@@ -136,3 +136,31 @@ def test_a_samplers_token_ids_are_shuffled_and_it_still_replays(tmp_path):
         assert cli_json("replay", path)["reference_details"]["first_bad_stage"] == "bad_words"
     for name, data in members(bundle).items():
         assert name.endswith("safetensors") or b"48213" not in data
+
+
+def test_only_ids_that_the_engine_made_up_are_kept(tmp_path):
+    kept = [
+        "chatcmpl-827b7b66b27097cd-99b2333c",
+        "1_cmpl-827b7b66b27097cd-0-99b2333c",
+        "14-b1231028",
+    ]
+    private = [
+        "cmpl-___prefill_addr_gpu-node-7:21001___decode_addr_d0.llm.svc.cluster.local:22001_ab12",
+        "chatcmpl-acme-merger-99b2333c",
+        "prefill",
+    ]
+    batch = batch_of(*kept, *private)
+    record = replace(
+        RECORD,
+        batch=replace(batch, context_chunks=[{private[1]: 4}]),
+        repeats=Repeats(1, 0, [Repeat(9, RECORD.time, batch.requests[3:4])]),
+    )
+    aliases = [f"<request {number}>" for number in (1, 2, 3)]
+    path = incidents.write(tmp_path / "incident", record)
+    for bundle in (tmp_path / "first.zip", tmp_path / "again.zip"):
+        cli_json("report", path, "-o", path := bundle)
+        shown = cli_json("show", bundle)
+        assert [each["id"] for each in shown["batch"]["requests"]] == kept + aliases
+        assert shown["batch"]["context_chunks"] == [{aliases[1]: 4}]
+        assert shown["repeats"]["recent"][0]["requests"][0]["id"] == aliases[0]
+        assert not any(b"gpu-node" in data or b"acme" in data for data in members(bundle).values())

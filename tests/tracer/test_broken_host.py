@@ -181,3 +181,21 @@ def test_an_arena_that_cannot_be_allocated_is_named(tmp_path, monkeypatch):
         nanprobe.attach(served.model, tmp_path)
     assert torch.equal(served.step(), served.healthy)
     assert not any(thread.name.startswith("nanprobe") for thread in threading.enumerate())
+
+
+def test_a_worker_that_starts_on_a_full_disk_is_seen_and_obeys(tmp_path):
+    def full():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def workers():
+        return [
+            (each["state"], each["can_write"]) for each in cli_json("status", tmp_path)["workers"]
+        ]
+
+    with contextlib.ExitStack() as stack:
+        with disk_that(full):
+            stack.enter_context(Served(tmp_path)).step()
+            wait_until(lambda: workers() == [("armed", False)])
+            assert "The disk is full" in run_cli("status", tmp_path).stdout
+            assert cli_json("pause", tmp_path)["confirmed"] == 1
+        wait_until(lambda: workers() == [("paused", True)] and not list(tmp_path.glob("*/*.full")))

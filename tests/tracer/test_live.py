@@ -57,7 +57,7 @@ def test_attach_leaves_nothing_behind(tmp_path):
     with Served(tmp_path) as served:
         served.worker()
     assert list(tmp_path.iterdir()) == []
-    assert "No worker is running" in run_cli("status", tmp_path).stdout
+    assert "No running worker" in run_cli("status", tmp_path).stdout
 
 
 def test_nothing_is_seen_between_pause_and_resume(served):
@@ -76,7 +76,7 @@ def test_nothing_is_seen_between_pause_and_resume(served):
 
 
 def test_a_pause_holds_for_a_worker_that_starts_later(tmp_path, caplog):
-    assert "One that starts will be paused" in run_cli("pause", tmp_path).stdout
+    assert "Any that uses it will be paused" in run_cli("pause", tmp_path).stdout
     with Served(tmp_path) as served:
         served.worker(lambda worker: worker["state"] == "paused")
     assert "tracing is paused" in caplog.text

@@ -133,3 +133,15 @@ def test_a_late_report_of_an_old_drain_does_not_jam_the_arena():
     arming.drained(2)
     arming.drained(1)
     assert arming.generation(0) == 3
+
+
+@pytest.mark.parametrize("late", [{"snapshot_interval": 1000}], indirect=True)
+def test_repeats_cannot_spend_the_snapshot_of_a_new_site(late, monkeypatch):
+    monkeypatch.setattr(
+        "nanprobe.tracer.arming._FREE_REPEATS", 99
+    )  # as for repeats that are far apart
+    for number in range(20):
+        fail(late, f"r{number}")
+    first, new = fail(late, "new", layer=2)
+    assert first["repeats"]["unexamined"] == 19 - 8
+    assert (blame(new), new["snapshot"]["state"]) == (("module", 2, "computed"), "complete")

@@ -13,7 +13,7 @@ from nanprobe.tracer.site import Site
 
 LATENT, ROTARY, NOPE, VALUE, PAGE = 512, 64, 128, 128, 64
 SOFTMAX_SCALE = (NOPE + ROTARY) ** -0.5
-ROW_CAPACITIES = [8192, 8192, 256]  # of a server whose steps hold 8,192 tokens and 256 requests
+ROW_CAPACITIES = [8192, 8192, 256, 0]  # of a server whose steps hold 8,192 tokens and 256 requests
 
 _DENSE = OperandTable(
     [

@@ -9,19 +9,10 @@ from torch import Tensor
 
 from nanprobe.numerics.formats import FLOATS, magnitudes
 from nanprobe.text import numbered
+from nanprobe.tracer.writer.weights import Weight
 
 SECONDS = 2.0
 _PIECE = 1 << 24  # elements at a time: the masked copy is the check's only allocation of any size
-_MAY_MASK = ("sink", "mask", "e_score_correction_bias")  # -inf switches something off
-
-
-@dataclass(frozen=True)
-class Weight:
-    name: str
-    tensor: Tensor
-    never_zero: bool = False
-    experts: list[int] | None = None  # the expert at each index of axis 0
-    source_of: str | None = None  # for a scale that no kernel reads, its layer's path
 
 
 @dataclass
@@ -39,7 +30,7 @@ class Scanner:
 
     @torch.inference_mode()
     def run(self, weights: Iterable[Weight]) -> Report:
-        entries = [each for each in weights if _can_be_read(each.tensor)]
+        entries = [each for each in weights if each.can_be_bad]
         entries.sort(key=lambda each: each.tensor.nbytes)  # so scales are never crowded out
         deadline = time.monotonic() + self._seconds
         report, found = Report(), []
@@ -68,10 +59,9 @@ class Scanner:
 def _peaks(entry: Weight) -> Tensor:
     """Fetch the largest sign-masked bits at each index of axis 0 to the host."""
     tensor = torch.atleast_1d(entry.tensor)
-    allow_mask = any(word in entry.name.rpartition(".")[2] for word in _MAY_MASK)
     pieces = tensor.unsqueeze(-1).split(max(1, _PIECE // tensor[0].numel()))
     axes = tuple(range(1, tensor.dim() + 1))
-    peaks = [magnitudes(piece, allow_mask=allow_mask).amax(axes) for piece in pieces]
+    peaks = [magnitudes(piece, allow_mask=entry.may_mask).amax(axes) for piece in pieces]
     return torch.cat(peaks).cpu().long()
 
 
@@ -79,8 +69,3 @@ def _whose(entry: Weight, wrong: Tensor) -> str:
     if entry.experts is None:
         return ""
     return f" for {numbered('expert', [entry.experts[at] for at in wrong.nonzero()[:, 0]])}"
-
-
-def _can_be_read(tensor: Tensor) -> bool:
-    """Whether a tensor can hold a bad value. Packed integers cannot, but their scales can."""
-    return tensor.dtype in FLOATS and tensor.numel() > 0 and not tensor.is_meta

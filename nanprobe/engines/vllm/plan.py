@@ -28,13 +28,14 @@ class Plan(SitePlan):
     def is_compiled(self) -> bool:
         return bool(self.config.compilation_config.mode)
 
-    def modules(self) -> Iterator[tuple[str, nn.Module]]:
+    def modules(self, *, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Module]]:
         """List the language model's modules. A vision tower's rows are not the batch's tokens."""
         language = self.model
         with contextlib.suppress(AttributeError, NotImplementedError):
             language = self.runner.get_model().get_language_model()  # type: ignore[operator]
         inside = set(language.modules())
-        return ((path, module) for path, module in self.model.named_modules() if module in inside)
+        named = self.model.named_modules(remove_duplicate=remove_duplicate)
+        return ((path, module) for path, module in named if module in inside)
 
 
 def _seams_of(runner: Any) -> RunnerSeams:

@@ -6,6 +6,7 @@ now lies outside the sleep pool and is counted before vLLM sizes its KV cache.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from nanprobe.engines.vllm.older import draft_v1, runner_v1
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sites import attention, dense, hidden_states, logits, moe
 from nanprobe.engines.vllm.weights import check
+from nanprobe.engines.vllm.weights.between import weights_between
 from nanprobe.errors import NanprobeError, log
 from nanprobe.incident.workers import WorkerState
 from nanprobe.settings import Settings
@@ -67,7 +69,8 @@ def _start(worker: Worker, plan: Plan, settings: Settings) -> Tracer:
     identity = _identify(worker, settings)
     rows = steps.row_capacities(plan.runner)
     assert worker.device is not None
-    tracer = Tracer(settings, HostLink(worker.device), plan.sites, rows, identity, plan.gaps)
+    link, between = HostLink(worker.device), functools.partial(weights_between, plan)
+    tracer = Tracer(settings, link, plan.sites, rows, identity, plan.gaps, weights_between=between)
     try:
         _follow(worker, plan, tracer, settings, identity.rank)
     except Exception:

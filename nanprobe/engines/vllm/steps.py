@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 
 def row_capacities(runner: GPUModelRunner) -> list[int]:
-    return [runner.max_num_tokens, runner.max_num_tokens, runner.max_num_reqs]
+    parallel, tokens = runner.parallel_config, runner.max_num_tokens
+    replicas = parallel.data_parallel_size
+    # Sequence parallelism pads each replica's tokens to a multiple of its ranks.
+    pooled = replicas * (tokens + parallel.tensor_parallel_size) if replicas > 1 else 0
+    return [tokens, tokens, runner.max_num_reqs, pooled]
 
 
 def follow_steps(plan: Plan, tracer: Tracer) -> None:

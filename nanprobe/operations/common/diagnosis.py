@@ -1,7 +1,7 @@
 """What the diagnoses of all operations share, such as saying where a tensor is non-finite."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -23,6 +23,9 @@ class Finding:
     blames_write: bool = False  # the site only read back what the cache write had just stored
     in_null_block: bool = False
     by_request: bool = False  # the request's own parameters spoiled its row
+    from_other_rank: bool = False  # the bad input came out of a collective inside this site
+    weights: list[str] = field(default_factory=list)  # the bad ones
+    weights_are_upstream: bool = False  # they are used before this site, and not by it
 
 
 def describe_all(snapshot: Snapshot, names: Iterable[str], rows: torch.Tensor) -> list[str]:
@@ -116,7 +119,7 @@ class Diagnosis:
     bad_weights: Callable[[Snapshot], list[str]] = _bad_weights
     # The rows of an operand that the bad rows read. Other requests' rows do not count.
     rows_read: Callable[[Snapshot, str], torch.Tensor] = own_rows
-    # Looks for the fault in what earlier steps stored. It is asked only if the inputs are finite.
+    # Looks for the fault in what earlier steps or other ranks stored, if the inputs are finite.
     stored_state: Callable[[Snapshot], Finding | None] = lambda _: None
     # Says how an intermediate went bad although the operands were finite.
     inner_faults: Callable[[Snapshot], list[str]] = lambda _: []

@@ -130,7 +130,7 @@ def parts_of(record: Record, snapshot: Snapshot) -> list[Part]:
         ]
     if owners := operation.replay.owners(snapshot):
         places = owners[held.start : held.stop]
-    elif not operation.rows_are_tokens or snapshot.live_rows == len(ends):
+    elif not operation.rows_are_tokens or record.feeds or snapshot.live_rows == len(ends):
         places = list(held)
     else:
         places = [*map(place_of, held)]

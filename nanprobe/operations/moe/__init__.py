@@ -12,6 +12,7 @@ MOE = Operation(
         Operand("shared_output", Role.OUTPUT, scan=Scan.FINITE),
         Operand("input", Role.INPUT, scan=Scan.FINITE),
         Operand("input_as_logits", Role.INPUT, scan=Scan.FINITE),
+        Operand("input_scales", Role.INPUT),
         Operand("shared_input", Role.INPUT),
         Operand("router_logits", Role.INNER),  # an input, where the gate runs outside the site
         Operand("topk_weights", Role.INNER),
@@ -19,5 +20,16 @@ MOE = Operation(
     ),
 )
 
-OPERATIONS = (MOE,)
-KINDS = (MOE.kind,)
+DISPATCH = Operation(
+    name="moe_dispatch",
+    family=__name__,
+    kind=Kind("moe.dispatch", "the dispatch to the experts ({backend})"),
+    operands=tuple(
+        Operand(name, Role.INPUT, scan=Scan.FINITE)
+        for name in ("input", "input_scales", "router_logits", "topk_weights", "topk_ids")
+    ),
+    why_no_reference="this site only watches values pass, and computes nothing",
+)
+
+OPERATIONS = (MOE, DISPATCH)
+KINDS = (MOE.kind, DISPATCH.kind)

@@ -6,15 +6,22 @@ from collections.abc import Iterator
 import torch
 
 from nanprobe.errors import UnavailableError
-from nanprobe.incident import Role
+from nanprobe.incident import Cause, Role
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics.formats import FLOATS, magnitudes, non_finite
-from nanprobe.operations.common.diagnosis import Diagnosis, describe, describe_all, weight_faults
+from nanprobe.operations.common.diagnosis import (
+    Diagnosis,
+    Finding,
+    describe,
+    describe_all,
+    weight_faults,
+)
 from nanprobe.operations.moe import MOE, routing
 from nanprobe.text import numbered
 
 _NAMED_ROWS = 4
 _EXPERTS = "experts."
+_OWN_WORK = ("shared_output", "router_logits", "topk_weights")
 _ONE_EXPERT = re.compile(r"experts\.(\d+)\.(.+)")
 
 
@@ -159,10 +166,24 @@ def _owners(snapshot: Snapshot, name: str, wrong: torch.Tensor, is_source: bool)
     return None
 
 
+def _from_other_ranks(snapshot: Snapshot) -> Finding | None:
+    """Decide for a bad routed output that other ranks' experts had a part in."""
+    # These are this rank's own work, and a row whose routing is bad reaches no expert's probe.
+    own = [name for name in _OWN_WORK if name in snapshot.tensors]
+    is_own = describe_all(snapshot, own, snapshot.bad_row_numbers)
+    if is_own or not snapshot.scalars.get("combines_ranks"):
+        return None
+    if not snapshot.scalars.get("experts_watched"):
+        return Finding(Cause.UNKNOWN, ["No rank's experts are watched before the combine."])
+    line = "This rank's experts gave finite values, so another rank's or the combine did not."
+    return Finding(Cause.BAD_INPUT, [line], from_other_rank=True)
+
+
 DIAGNOSES = {
     MOE: Diagnosis(
         context=_experts_used,
         bad_weights=_bad_weights,
+        stored_state=_from_other_ranks,
         inner_faults=_broken_routing,
         skipped_good_rows=_skipped_good_rows,
     )

@@ -79,8 +79,9 @@ def _describe(finding: Finding) -> Iterator[str]:
     record = finding.event.origin.record
     yield summarize(record)
     matches = list(finding.matches.values())
-    for _, request, step, time in matches[:_SHOWN]:
-        verb = "It hit" if step == record.step else "A repeat of it hit"
+    for _, request, step, time, reader in matches[:_SHOWN]:
+        verb = "It hit" if step == record.step or record.feeds else "A repeat of it hit"
+        verb = "KV blocks that it spoilt were read by" if reader else verb
         yield f"{verb} {request.id} in a {request.phase} at KV length {request.kv_len}, at {time}."
     if matches[_SHOWN:]:
         yield f"And {len(matches) - _SHOWN:,} more requests."
@@ -94,7 +95,7 @@ def _finding_object(finding: Finding) -> dict[str, Any]:
         "summary": summarize(origin.record),
         "requests": [
             {"id": request.id, "phase": request.phase, "kv_len": request.kv_len}
-            | {"step": step, "time": time}
-            for _, request, step, time in finding.matches.values()
+            | {"step": step, "time": time, "reader": reader.origin.record.id if reader else None}
+            for _, request, step, time, reader in finding.matches.values()
         ],
     }

@@ -12,6 +12,7 @@ from nanprobe.incident.store import Incident
 from nanprobe.operations import kind_named
 from nanprobe.operations.summary import kv_lengths, summarize
 from nanprobe.reports import terminal
+from nanprobe.text import listed
 
 _OTHER_REQUESTS = 8
 _AFFECTED_REQUESTS = 32
@@ -29,7 +30,9 @@ def print_event(event: Event) -> None:
     more = [f"and {len(gaps) - _UNWATCHED} more"] if len(gaps) > _UNWATCHED else []
     terminal.section("Not watched", gaps[:_UNWATCHED] + more)
     terminal.line()
-    if event.origin.snapshot_path:
+    if event.writer:
+        terminal.line(f"Next: nanprobe show {shlex.quote(str(event.writer.origin.path))}")
+    elif event.origin.snapshot_path:
         terminal.line(f"Next: nanprobe replay {shlex.quote(str(event.origin.snapshot_path))}")
     terminal.line(f"To file it: nanprobe report {shlex.quote(str(event.origin.path))} -o report.md")
 
@@ -69,6 +72,10 @@ def _event_facts(event: Event) -> Iterator[tuple[str, object]]:
         yield "repeats", f"{repeats.count}{unexamined}, the last at {repeats.recent[-1].time}"
     for link in record.links:
         yield link.relation.replace("_", " "), link.incident
+    if event.writer:
+        yield "the writer", summarize(event.writer.origin.record)
+    if event.readers:
+        yield "read by", listed([each.origin.record.id for each in event.readers], 3)
     state = record.snapshot.state
     if state in (SnapshotState.COMPLETE, SnapshotState.PARTIAL) and not event.origin.snapshot_path:
         state = "missing from this copy"
@@ -110,12 +117,14 @@ def event_object(event: Event) -> dict[str, Any]:
         "summary": summarize(event.origin.record),
         "path": str(event.origin.path),
         **asdict(event.origin.record),
-        "peers": [_other_rank(each) for each in event.peers],
-        "victims": [_other_rank(each) for each in event.victims],
+        "peers": [_brief(each) for each in event.peers],
+        "victims": [_brief(each) for each in event.victims],
+        "writer": _brief(event.writer.origin) if event.writer else None,
+        "readers": [_brief(each.origin) for each in event.readers],
     }
 
 
-def _other_rank(incident: Incident) -> dict[str, Any]:
+def _brief(incident: Incident) -> dict[str, Any]:
     record = incident.record
     return asdict(record.origin) | {
         "id": record.id,

@@ -64,6 +64,7 @@ def _group_object(group: Group) -> dict[str, Any]:
         | {"model": origin.model},
         "incidents": [event.origin.record.id for event in group.events],
         "hits": group.count,
+        "reads": group.reads,
         "workers": len(group.workers),
         "first": _time(group.hits[0].time),
         "last": _time(group.hits[-1].time),
@@ -100,6 +101,8 @@ def _notes(group: Group) -> Iterator[str]:
             yield sentence.format(" or ".join(filter(None, (", ".join(names[:-1]), names[-1]))))
     if group.count >= MIN_CASES and not group.patterns:
         yield from _one_place(group)
+    if group.reads:
+        yield f"The KV blocks that it spoilt were read in {counted(group.reads, 'later hit')}."
     if spoilt := group.spoilt_workers:
         yield f"{counted(spoilt, 'worker')} had more hits than healthy traffic after the first."
     if group.count > len(group.hits):

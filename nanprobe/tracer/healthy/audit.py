@@ -29,7 +29,7 @@ Report = Callable[[list[int], str], None]
 
 class Auditor:
     def __init__(self, sites: Sequence[Site], settings: Settings, on_rest: Callable[[], None]):
-        fit = [site.index for site in sites if site.operation.can_be_audited]
+        fit = [site.index for site in sites if site.operation.can_be_audited and not site.feeds]
         self.schedule = AuditSchedule(fit, settings.audit_interval, settings.audit_cpu_share)
         self.figures = AuditFigures()
         self._on_rest = on_rest

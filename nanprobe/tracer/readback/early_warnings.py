@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nanprobe.device import layout
 from nanprobe.device.ledger import decode_peaks
 from nanprobe.numerics.formats import DTYPES
 from nanprobe.tracer.history import History
@@ -32,7 +33,9 @@ class EarlyWarnings:
     def __init__(self, sites: Sequence[Site], history: History) -> None:
         self.counts = dict.fromkeys(_LINES, 0)
         self._sites, self._history = sites, history
-        self._is_judged = np.array([not site.operation.follows_request for site in sites], bool)
+        # Other replicas' padding is among the pooled rows, so their peaks mean nothing.
+        exempt = [each.operation.follows_request or each.space == layout.POOLED for each in sites]
+        self._is_judged = ~np.array(exempt, bool)
         self._largest = np.zeros(len(sites), np.float32)
         self._steps_seen = np.zeros(len(sites), np.int64)
         self._quiet_until = np.zeros((len(_LINES), len(sites)))

@@ -2,16 +2,20 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nanprobe.device import layout
-from nanprobe.device.ledger import decode_peaks, read_hits
-from nanprobe.tracer.site import Site
-from nanprobe.tracer.step import BadNullBlock, Hit, Step, StepBatch, in_launch_order
+from nanprobe.device.ledger import LedgerHit, decode_peaks, read_hits
+from nanprobe.tracer.readback.blocks import SpoiltBlocks
+from nanprobe.tracer.site import Site, layer_index
+from nanprobe.tracer.step import BadNullBlock, Hit, Poison, Step, StepBatch, in_launch_order
 
 _REMEMBERED_STEPS = 256  # a poisoned request that is absent for this long has finished
+_PAST_THE_LAYERS = 1 << 30
+_IN_LAYERS = (layout.TOKENS, layout.POOLED)
 
 
 class HitFinder:
@@ -21,6 +25,7 @@ class HitFinder:
         self._sites = sites
         # Request id to the step when last seen, oldest first. Other threads only look ids up.
         self._poisoned: OrderedDict[str, int] = OrderedDict()
+        self._blocks = SpoiltBlocks()
         self._bad_null_blocks: set[Site] = set()
         self._hazard_pattern = b""  # the latest that was looked into
 
@@ -31,13 +36,15 @@ class HitFinder:
             return []
         is_known = np.array([name in poisoned for name in batch.request_ids], bool)
         flags = is_known & (batch.kv_lens > batch.query_lens)
-        return [flags.repeat(np.diff(starts)) for starts in batch.row_starts] if flags.any() else []
+        spaces = batch.row_starts[: layout.POOLED] if flags.any() else ()
+        return [flags.repeat(np.diff(starts)) for starts in spaces]
 
     def find(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> list[Hit]:
         batch = step.batch
         if self._poisoned:  # a request with nothing cached starts clean, whatever its id
             for at in np.flatnonzero(batch.kv_lens == batch.query_lens):
                 self._poisoned.pop(batch.request_ids[at], None)
+        self._blocks.forget_reused(batch, self._poisoned)
         hits = list(self._hits(step, page, words)) if page[layout.LAST_HIT] else []
         if batch.row_starts is None:
             hits = hits[:1]
@@ -62,17 +69,17 @@ class HitFinder:
 
     def _hits(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> Iterator[Hit]:
         orders = words[:, layout.SITE_ORDER]
-        ran = in_launch_order(self._sites, orders)
+        ran = [each for each in in_launch_order(self._sites, orders) if each.space != layout.POOLED]
         bad_so_far: set[int] = set()
         earlier = None
-        for found in read_hits(page):
+        for seen, found in self._with_sources(read_hits(page)):
             site, order = self._sites[found.site], int(orders[found.site])
             # Rows past the last mark share it, and then cannot be told apart.
-            count = found.row_count * (found.row_count <= page[layout.MARKS_SIZE + found.space])
-            owners = step.batch.requests_of(found.space, found.rows, int(count))
+            count = seen.row_count * (seen.row_count <= page[layout.MARKS_SIZE + seen.space])
+            owners = step.batch.requests_of(seen.space, seen.rows, int(count))
             # Attention carries a bad row to the later rows of its request. Those are victims.
             fresh = [place for place in owners if place not in bad_so_far]
-            if not fresh:
+            if not fresh and found.space != layout.POOLED:
                 continue
             bad_so_far.update(fresh)
             news = fresh
@@ -80,18 +87,66 @@ class HitFinder:
                 news = [at for at in fresh if step.batch.request_ids[at] not in self._poisoned]
             before = [each for each in ran if orders[each.index] < order]
             clean, unscanned = _last_clean(before, words)
-            affected, is_aftermath = news or fresh, not news
-            yield Hit(
-                step, site, found, order, affected, clean, unscanned, earlier, is_aftermath, words
+            is_aftermath = bool(fresh) and not news
+            hit = Hit(
+                step,
+                site,
+                found,
+                order,
+                news or fresh,
+                clean,
+                unscanned,
+                earlier,
+                is_aftermath,
+                words,
             )
+            yield from self._by_poison(hit, seen) if news and seen.space == layout.TOKENS else [hit]
             if news:
                 earlier = earlier or site.name
+
+    def _with_sources(self, hits: list[LedgerHit]) -> Iterator[tuple[LedgerHit, LedgerHit]]:
+        """Pair each hit with the one to blame: itself, or this rank's experts just before it."""
+        for before, hit, after in zip([None, *hits], hits, [*hits[1:], None], strict=False):
+            if not self._feeds(hit, after):
+                yield hit, before if before and self._feeds(before, hit) else hit
+
+    def _feeds(self, hit: LedgerHit, later: LedgerHit | None) -> bool:
+        if later is None or later.flags & layout.BAD_INPUT:
+            return False
+        return self._sites[hit.site].feeds is self._sites[later.site]
+
+    def _by_poison(self, hit: Hit, seen: LedgerHit) -> Iterator[Hit]:
+        """Split a hit by the earlier fault that each request read, and note what it spoils."""
+        batch, layer = hit.step.batch, layer_index(hit.site.name)
+        if batch.row_starts is None:
+            yield hit
+            return
+        starts = batch.row_starts[layout.TOKENS]
+        # Outside the layers, a site comes before them all or after them all.
+        depth = layer if layer is not None else _PAST_THE_LAYERS if hit.last_clean_site else -1
+        groups: dict[Poison | None, list[int]] = {None: []}  # the first gets the snapshot
+        for place in hit.affected:
+            can_read = hit.site.expects_poison and layer is not None
+            read = self._blocks.read_by(batch, place, layer or 0) if can_read else None
+            groups.setdefault(read, []).append(place)
+        groups = {read: places for read, places in groups.items() if places}
+        owners = np.searchsorted(starts, seen.rows, side="right") - 1
+        ledger = hit.ledger
+        for read, places in groups.items():
+            wrote = Poison(hit.step.number, hit.step.time, depth, batch.request_ids[places[0]])
+            for place in places:
+                rows_left = starts[place + 1] - seen.rows[owners == place].min()
+                self._blocks.add(batch, place, int(batch.kv_lens[place] - rows_left), wrote)
+            if len(groups) > 1:
+                ledger = replace(ledger, rows=seen.rows[np.isin(owners, places)])
+            yield replace(hit, ledger=ledger, affected=places, wrote=wrote, read=read)
+            ledger = replace(ledger, generation=0)
 
     def _remember(self, step: Step, hits: list[Hit]) -> None:
         names, poisoned = step.batch.request_ids, self._poisoned
         present = [name for name in names if name in poisoned]
         # A fault in the logits, the sampler or a draft leaves the cache clean.
-        in_layers = (hit for hit in hits if hit.site.space == layout.TOKENS)
+        in_layers = (hit for hit in hits if hit.site.space in _IN_LAYERS)
         present += [names[place] for hit in in_layers for place in hit.affected]
         for name in present:
             poisoned[name] = step.number

@@ -109,18 +109,20 @@ class LedgerReader:
     def _examine(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> list[Hit]:
         is_serving = step.batch.purpose == "serving"
         null_block = self.finder.find_bad_null_block(step, words)
-        if is_serving or null_block:  # an idle rank's dummy steps would crowd out all the others
+        has_hit = bool(page[layout.LAST_HIT])  # in a dummy step, among other replicas' rows
+        if is_serving or null_block or has_hit:  # or dummy steps would crowd out the others
             self._history.add_step(step, words)
         if null_block:
             self._writer.submit_null_block(null_block, self._frozen_history())
-        if not is_serving:
-            return []
         orders = words[:, layout.SITE_ORDER]
-        self._coverage.check(orders, step.number)
-        for hit in (hits := self.finder.find(step, page, words)):
+        if is_serving:
+            self._coverage.check(orders, step.number)
+        hits = self.finder.find(step, page, words) if is_serving or has_hit else []
+        for hit in hits:
             self._writer.submit(hit, self._frozen_history)
-        self._healthy.after_step(orders)
-        if not page[layout.LAST_HIT]:
+        if is_serving:
+            self._healthy.after_step(orders)
+        if is_serving and not has_hit:
             self._undigested.append((step, words))
             if len(self._undigested) >= _DIGEST_STEPS:
                 self.digest()

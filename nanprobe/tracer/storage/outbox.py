@@ -25,6 +25,7 @@ _DROPPED_SECONDS = 60.0  # after which the next such hit is tried afresh
 _MOST_WAITING = 32
 _NO_DISK = "the disk could not take it"
 OVER_QUOTA = "the folder is at its disk_quota"
+_MAY_BE_VICTIM = "A rank that writes to another folder may have had it first."
 _INDEX_BYTES = 64 << 10  # of a snapshot's metadata, besides the record
 
 
@@ -41,6 +42,7 @@ class Outbox:
         self._waiting: list[str] = []  # oldest first
         self._dropped: dict[str, float] = {}  # only counted, until that time
         self._unsaved: set[str] = set()
+        self._held: set[str] = set()  # incidents whose log line waits for the other ranks
         self._never_had_snapshot: set[str] = set()
         self._losses = 0
         self._next_try = 0.0
@@ -97,6 +99,17 @@ class Outbox:
         self._files[record.id].record = record
         self._unsaved.add(record.id)
 
+    def hold_log_line(self, name: str) -> None:
+        self._held.add(name)
+
+    def release_log_line(self, name: str, origin: Record, *, may_be_victim: bool) -> None:
+        if name in self._held and self._is_written(name):
+            if origin.id != name:
+                self._log_written(name, origin)
+            else:
+                self._log_written(name, hint=_MAY_BE_VICTIM if may_be_victim else "")
+        self._held.discard(name)
+
     def log_repeat(self, name: str) -> None:
         if self._is_written(name):
             count, folder = self.record(name).repeats.count, self._directory / name
@@ -134,11 +147,23 @@ class Outbox:
         self._waiting.remove(name)
         self._losses += unwritten.loss is not None
         self.folders.append(folder)
-        lack = f" It has no snapshot: {unwritten.loss}." if unwritten.loss else ""
-        self._log(
-            name, f"Incident in {folder}.{lack} Next: nanprobe show {shlex.quote(str(folder))}"
-        )
+        if name not in self._held:
+            self._log_written(name)
         return None
+
+    def _log_written(self, name: str, origin: Record | None = None, hint: str = "") -> None:
+        """Say where an incident is, and point to the fault behind it if that is another one."""
+        record, loss = self.record(name), self._files[name].loss
+        notes = [f"Incident in {self._directory / name}.", hint]
+        if loss:
+            notes.append(f"It has no snapshot: {loss}.")
+        if origin:
+            notes.append(f"Rank {origin.origin.rank} had it first.")
+        elif record.written_by:
+            notes.append("An earlier fault spoilt those KV blocks.")
+        first = self._directory / (origin.id if origin else record.written_by or name)
+        notes.append(f"Next: nanprobe show {shlex.quote(str(first))}")
+        self._log(name, " ".join(filter(None, notes)), is_origin=origin is None)
 
     def _keep_one_snapshot(self) -> None:
         """Drop all waiting snapshots but the first, which matters most, to spare host memory."""
@@ -155,11 +180,13 @@ class Outbox:
     def _is_written(self, name: str) -> bool:
         return name not in self._waiting and name not in self._dropped
 
-    def _log(self, name: str, outcome: str) -> None:
+    def _log(self, name: str, outcome: str, *, is_origin: bool = True) -> None:
         record = self.record(name)
-        spoils_replies = record.origin.model == "target" and record.batch.affected
-        level = logging.ERROR if spoils_replies and not record.by_request else logging.WARNING
-        self._budget.log(level, f"{summarize(record)} {outcome}")
+        spoils_replies = record.origin.model == "target" and (record.batch.affected or record.feeds)
+        is_error = spoils_replies and is_origin and not record.by_request
+        self._budget.log(
+            logging.ERROR if is_error else logging.WARNING, f"{summarize(record)} {outcome}"
+        )
 
 
 @dataclass

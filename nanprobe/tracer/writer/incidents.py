@@ -3,7 +3,6 @@
 import math
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +11,14 @@ import numpy as np
 
 from nanprobe.device import layout
 from nanprobe.device.ledger import decode_peaks, peak_limit
-from nanprobe.diagnosis import Sighting, diagnose
+from nanprobe.diagnosis import Sighting, WeightSearch, diagnose
 from nanprobe.diagnosis.overflow import Peak
 from nanprobe.engines.profile import profile_of
 from nanprobe.errors import log_failure
 from nanprobe.incident import Cause, SnapshotState
 from nanprobe.incident.record import (
     FORMAT_VERSION,
+    WRITTEN_BY,
     Exposure,
     Link,
     Origin,
@@ -40,20 +40,22 @@ from nanprobe.tracer.step import (
     HealthyCall,
     Hit,
     Likeness,
+    Poison,
     Step,
     in_launch_order,
     timestamp,
 )
 from nanprobe.tracer.storage.outbox import Outbox
+from nanprobe.tracer.writer.counts import Counts
+from nanprobe.tracer.writer.ranks import OtherRanks
 from nanprobe.tracer.writer.snapshots import SavedCall, SnapshotReader
 
 _RECENT_REPEATS = 32
 _REQUESTS_PER_REPEAT = 8
 _NULL_BLOCK_FLAGS, _MISMATCH_FLAGS = -1, -2  # for a likeness, in place of a hit's flags
+_NAMED_WEIGHTS = 8
 _NO_ARENA = "The arena was holding another fault, or this site's snapshots were being rationed."
 _READ_FAILED = "Reading it failed. See the server's log."
-_BLOCKS = 1 << 16
-_NULL_BLOCK = 0
 
 
 class IncidentWriter:
@@ -65,42 +67,51 @@ class IncidentWriter:
         identity: Identity,
         *,
         snapshots: SnapshotReader,
+        search_weights: Callable[[Hit], WeightSearch],
         outbox: Outbox,
+        ranks: OtherRanks,
         unwatched: Callable[[], list[Unwatched]],
         exposure: Callable[[], Exposure],
     ) -> None:
-        self.causes: Counter[str] = Counter()
-        self.repeats = 0
-        self.request_errors = 0  # incidents and repeats that are no fault of the server
+        self.counts = Counts(outbox, ranks)
+        self._ranks, self._search_weights = ranks, search_weights
         self._sites, self._identity = sites, identity
         self._snapshots, self._outbox = snapshots, outbox
         self._unwatched, self._exposure = unwatched, exposure
         self._cache_advice = profile_of(identity.environment).cache_advice
-        self._poisoned_blocks = _PoisonedBlocks()
+        self._null_block_writer: str | None = None
+        self._bad_weights: dict[str, set[str]] = {}  # of each incident that has some
         self._alike: dict[Likeness, list[str]] = {}  # the ids of the incidents so far
 
     def write_hit(self, hit: Hit, history: FrozenHistory) -> bool:
         """Turn a hit into an incident. Return False if it only repeats an earlier one."""
         alike = self._incidents_like(hit.likeness)
-        if alike and not hit.has_operands:  # nothing could tell it from the last one
-            self._count_hit(alike[-1], hit)
-            return False
+        writer = self._writer_of(hit.read)
+        if not hit.has_operands:  # then only its writer could tell it from the last one
+            known = writer if _is_reader(hit) else None
+            if same := [name for name in alike if self._outbox.record(name).written_by == known]:
+                self._count_hit(same[-1], hit)
+                return False
 
         record, timeline = self._pending(hit), None
         if hit.has_operands and not alike:  # on disk first, in case the device or the process dies
             self._outbox.announce(record, timeline := self._timeline(history))
         saved = self._read(hit)
         finding = self._diagnose(hit, saved)
-        record = self._decided(record, hit, saved, finding)
+        record = replace(
+            self._decided(record, hit, saved, finding), links=self._links(finding, writer)
+        )
 
-        if first := next((name for name in alike if self._covers(name, record)), None):
+        if first := next((name for name in alike if self._covers(name, record, finding)), None):
             self._count_hit(first, hit)
             return False
         self._publish(
             record, timeline or self._timeline(history), saved.snapshot if saved else None
         )
         alike.append(record.id)
-        self._poisoned_blocks.wrote(record, hit)
+        if finding.weights:
+            self._bad_weights[record.id] = set(finding.weights)
+        self._note_poison(record, hit)
         return True
 
     def write_null_block(self, found: BadNullBlock, history: FrozenHistory) -> None:
@@ -109,7 +120,7 @@ class IncidentWriter:
         else:
             self._publish(record := self._for_null_block(found), self._timeline(history), None)
             alike.append(record.id)
-        self._poisoned_blocks.wrote_null_block(alike[0])
+        self._null_block_writer = alike[0]
 
     def write_capture(
         self, call: HealthyCall, saved: SavedCall, history: FrozenHistory
@@ -135,12 +146,13 @@ class IncidentWriter:
         if alike := self._incidents_like(likeness):
             self._add_repeats(self._outbox.record(alike[-1]), count, count, [])
         else:
-            self.repeats += count
+            self.counts.repeats += count
 
     def _pending(self, hit: Hit) -> Record:
         return replace(
             self._blank(hit.step, self._origin(hit.site, hit.order), hit.affected),
             last_clean_site=hit.last_clean_site,
+            feeds=hit.site.feeds.name if hit.site.feeds else None,
             evidence=["The operands had not been examined yet when this was written."],
             snapshot=SnapshotStatus(SnapshotState.PENDING),
         )
@@ -161,6 +173,8 @@ class IncidentWriter:
             empty_row=bool(hit.ledger.flags & layout.EMPTY_ROW),
             unscanned=hit.unscanned,
             cache_advice=self._cache_advice,
+            search_weights=lambda: self._search_weights(hit),
+            read_spoilt_blocks=_is_reader(hit),
         )
         if saved:
             # If the snapshot points to an inner site, the ledger's flag is about another input.
@@ -186,8 +200,28 @@ class IncidentWriter:
             evidence=lines,
             by_request=finding.by_request,
             snapshot=saved.status if saved else SnapshotStatus(notes=[why_none]),
-            links=self._poisoned_blocks.links(hit, finding),
+            bad_weights=finding.weights[:_NAMED_WEIGHTS] if finding.weights_are_upstream else [],
         )
+
+    def _writer_of(self, poison: Poison | None) -> str | None:
+        """Name the incident of the hit that left this poison, on the rank where that began."""
+        if poison is None or poison.incident is None:
+            return None
+        if poison.own_record and self._ranks.count:
+            first = self._ranks.first_to_record(poison, poison.own_record)
+            poison.incident, poison.own_record = first.id, None
+        return poison.incident
+
+    def _links(self, finding: Finding, writer: str | None) -> list[Link]:
+        if finding.in_null_block:
+            writer = self._null_block_writer
+        is_read = finding.cause in (Cause.CACHE, Cause.CACHE_TAIL)
+        return [Link(WRITTEN_BY, writer)] if writer and is_read else []
+
+    def _note_poison(self, record: Record, hit: Hit) -> None:
+        if hit.wrote:  # a reader only passes its writer's poison on
+            hit.wrote.incident = record.written_by or record.id
+            hit.wrote.own_record = None if record.written_by else record
 
     def _for_null_block(self, found: BadNullBlock) -> Record:
         layers = {layer for site in found.sites if (layer := layer_index(site.name)) is not None}
@@ -249,12 +283,14 @@ class IncidentWriter:
         alike[:] = filter(self._outbox.holds, alike)
         return alike
 
-    def _covers(self, name: str, new: Record) -> bool:
+    def _covers(self, name: str, new: Record, finding: Finding) -> bool:
+        """Whether a new record only repeats this incident."""
         old = self._outbox.record(name)
-        adds_snapshot = (
-            self._outbox.lacks_snapshot(name) and new.snapshot.state != SnapshotState.NONE
-        )
-        return (old.origin.site, old.cause) == (new.origin.site, new.cause) and not adds_snapshot
+        if self._outbox.lacks_snapshot(name) and new.snapshot.state != SnapshotState.NONE:
+            return False
+        if finding.weights and self._bad_weights.get(name, set()).isdisjoint(finding.weights):
+            return False
+        return _identity(old) == _identity(new)
 
     def _timeline(self, history: FrozenHistory) -> bytes | None:
         try:
@@ -266,15 +302,12 @@ class IncidentWriter:
     def _publish(
         self, record: Record, timeline: bytes | None, snapshot: Snapshot | None
     ) -> Path | None:
-        if record.by_request:
-            self.request_errors += 1
-        else:
-            self.causes[record.cause] += 1
+        self.counts.add_incident(record)
         return self._outbox.publish(record, timeline, snapshot)
 
     def _count_hit(self, name: str, hit: Hit) -> None:
         self._count(name, hit.step, hit.affected, is_examined=hit.has_operands)
-        self._poisoned_blocks.wrote(self._outbox.record(name), hit)
+        self._note_poison(self._outbox.record(name), hit)
 
     def _count(self, name: str, step: Step, affected: list[int], *, is_examined: bool) -> None:
         requests = step.batch.requests(affected[:_REQUESTS_PER_REPEAT], set(affected))
@@ -286,41 +319,15 @@ class IncidentWriter:
         recent = [*old.recent, *new][-_RECENT_REPEATS:]
         repeats = Repeats(old.count + count, old.unexamined + unexamined, recent)
         self._outbox.update(replace(record, repeats=repeats))
-        if record.by_request:
-            self.request_errors += count
-        else:
-            self.repeats += count
-        if not old.count or len(str(repeats.count)) > len(str(old.count)):  # at each power of ten
+        is_round = not old.count or len(str(repeats.count)) > len(str(old.count))  # a power of ten
+        if self.counts.add_repeats(record, count) and is_round:
             self._outbox.log_repeat(record.id)
 
 
-class _PoisonedBlocks:
-    """Which incident spoilt each KV block. Only bad blocks are looked up, so old entries stay."""
+def _identity(record: Record) -> tuple[object, ...]:
+    return record.origin.site, record.cause, record.written_by, record.by_request
 
-    def __init__(self) -> None:
-        self._writers: dict[int, str] = {}  # oldest first
 
-    def wrote(self, record: Record, hit: Hit) -> None:
-        # A reader only passes the poison on, and what follows the last layer writes no cache.
-        if record.cause != Cause.CACHE and hit.site.space == layout.TOKENS:
-            for place in hit.affected:
-                self._add(record.id, hit.step.batch.blocks_written(place))
-
-    def wrote_null_block(self, incident: str) -> None:
-        self._add(incident, {_NULL_BLOCK})
-
-    def links(self, hit: Hit, finding: Finding) -> list[Link]:
-        if finding.cause not in (Cause.CACHE, Cause.CACHE_TAIL):
-            return []
-        blocks = {_NULL_BLOCK}
-        if not finding.in_null_block:
-            blocks = {block for at in hit.affected for block in hit.step.batch.blocks_read(at)}
-        writers = [incident for block, incident in self._writers.items() if block in blocks]
-        return [Link("written_by", writers[-1])] if writers else []
-
-    def _add(self, incident: str, blocks: set[int]) -> None:
-        for block in blocks:
-            self._writers.pop(block, None)
-            self._writers[block] = incident
-        while len(self._writers) > _BLOCKS:
-            del self._writers[next(iter(self._writers))]
+def _is_reader(hit: Hit) -> bool:
+    """Whether these requests read KV blocks that are sure to be bad in this layer."""
+    return hit.read is not None and hit.read.layer < (layer_index(hit.site.name) or 0)

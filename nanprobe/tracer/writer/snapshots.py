@@ -88,6 +88,7 @@ class SnapshotReader:
         except WeightsChangedError:
             snapshot = replace(snapshot, omitted=[*snapshot.omitted, "the weights"])
             notes.append("The weights are left out: they were unloaded or changed after this step.")
+        snapshot = site.finish(snapshot) if site.finish else snapshot
         state = SnapshotState.PARTIAL if notes else SnapshotState.COMPLETE
         return SavedCall(site, snapshot, SnapshotStatus(state, notes))
 

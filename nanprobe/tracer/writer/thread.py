@@ -40,7 +40,7 @@ class WriterThread:
 
     @property
     def is_writing(self) -> bool:
-        return self._snapshots_due > self._snapshots_done
+        return self._snapshots_due > self._snapshots_done or self._incidents.counts.is_waiting
 
     def submit(self, hit: Hit, history: Callable[[], FrozenHistory]) -> None:
         """Queue a hit without blocking. If a slow disk has filled the queue, only count repeats."""
@@ -105,6 +105,7 @@ class WriterThread:
             self._counted[likeness] += count
             self._incidents.count_unseen(likeness, count)
         self._outbox.save(now_or_never=now_or_never)
+        self._incidents.counts.settle(now_or_never=now_or_never)
 
     def _write(self, hit: Hit, history: FrozenHistory) -> None:
         is_new = False

@@ -117,3 +117,17 @@ def test_standard_scans_twice_a_layer(tmp_path):
         model(**PADDED)
     launches = sum(event.name.startswith("nanprobe::") for event in profile.events())
     assert 2 * 3 < launches <= 2 * 3 + 6
+
+
+def test_attention_is_not_said_to_have_finite_operands_if_its_cache_was_not_read(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=128, num_hidden_layers=2, **sizes)).eval()
+    with torch.no_grad(), nanprobe.attach(model, directory=tmp_path):
+        cache = model(torch.tensor([[5, 6, 7]]), use_cache=True).past_key_values
+        cache.layers[1].keys[0, 0, 2] = torch.nan
+        model(torch.tensor([[8]]), past_key_values=cache)
+    shown = cli_json("show", tmp_path)
+    assert (shown["origin"]["site"], shown["cause"]) == ("model.layers.1.self_attn", "unknown")
+    assert "could not be examined: the KV cache" in " ".join(shown["evidence"])

@@ -11,14 +11,14 @@ from nanprobe.engines.vllm.plan import Plan
 from nanprobe.operations.dense import EMBEDDINGS, HIDDEN_STATES
 from nanprobe.tracer.site import Site
 
-_NAME = "input_embeddings"
+EMBEDDINGS_SITE = "input_embeddings"
 
 
 def watch_embeddings(plan: Plan) -> None:
     if not plan.seams.takes_embeddings():
         return
     backend = type(plan.model).__name__
-    site = plan.add(Site(_NAME, EMBEDDINGS, backend, group=_NAME))
+    site = plan.add(Site(EMBEDDINGS_SITE, EMBEDDINGS, backend, group=EMBEDDINGS_SITE))
     plan.seams.on_embeddings(lambda embeddings: site.probe({"inputs_embeds": embeddings}))
 
 

@@ -13,6 +13,7 @@ from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.older import fused_moe_layer
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sites import sharding
+from nanprobe.engines.vllm.sites.pooled_experts import PooledExperts
 from nanprobe.engines.vllm.weights import expert_format, linears
 from nanprobe.errors import UnavailableError, log_failure
 from nanprobe.incident import Role
@@ -52,6 +53,7 @@ class Watcher:
         self._runner, self._experts = runner, runner.routed_experts
         self._gathers_deferred = gathers_deferred
         self._noted: dict[str, Tensor] = {}
+        self._pooled: PooledExperts | None = None
         self._kernel: Any = None
         self._config: Any = None
         self._names: list[str] = []  # of every kernel that has run here
@@ -85,7 +87,14 @@ class Watcher:
         for method in ("forward_modular", "forward_monolithic_routed"):
             if hasattr(self._experts, method):
                 observe(self._experts, method, before=self._note_routing)
-        observe(runner, "_forward_impl", after=self._probe, always=self._noted.clear)
+        observe(runner, "_forward_impl", after=self._probe, always=self._leave)
+        if runner.moe_config.dp_size > 1:
+            self._pooled = PooledExperts(plan, self.site)
+
+    def _leave(self) -> None:
+        self._noted.clear()
+        if self._pooled:
+            self._pooled.leave()
 
     def _follow_kernel(self) -> None:
         """Describe the kernel again if it changed, as after a reload or at its first call."""
@@ -122,6 +131,8 @@ class Watcher:
         """Note the router's logits, after the gate and before other ranks' rows join them."""
         self._noted["router_logits"] = router_logits
         self._follow_kernel()
+        if self._pooled:
+            self._pooled.enter(self._ran)
 
     def _note_routing(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
@@ -155,6 +166,8 @@ class Watcher:
         # Routing that ran after a dispatch is for other rows than these.
         tensors |= {name: each for name, each in self._noted.items() if len(each) == rows}
         first = sharding.first_row(rows) if self._runner.moe_config.is_sequence_parallel else 0
+        if self._pooled:
+            self.site.scalars["experts_watched"] = self._pooled.has_run
         self.site.probe(tensors, first, [self._ran])
 
 

@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from nanprobe.engines.common.patching import observe
-from nanprobe.engines.common.weight_scan import Scanner, Weight
+from nanprobe.engines.common.weight_scan import Scanner
 from nanprobe.engines.vllm.older import fused_moe_layer
 from nanprobe.engines.vllm.weights import expert_format, linears
 from nanprobe.errors import log, log_failure
+from nanprobe.tracer.writer.weights import Weight
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -101,12 +102,12 @@ def weights_of(model: nn.Module) -> Iterator[Weight]:
             module = fused_moe_layer.LayerAsExperts(module)
         has_experts = hasattr(module, "local_num_experts") and hasattr(module, "expert_map_manager")
         try:
-            yield from (_expert_weights if has_experts else _dense_weights)(path, module)
+            yield from (_expert_weights if has_experts else dense_weights)(path, module)
         except Exception:  # a module of an unknown make must not cost the others their check
             log_failure("the check of a module")
 
 
-def _dense_weights(path: str, module: Any) -> Iterator[Weight]:
+def dense_weights(path: str, module: Any) -> Iterator[Weight]:
     is_quantized = getattr(module, "quant_method", None) is not None
     kernel = linears.kernel_name(module) if is_quantized else ""
     for name, tensor in linears.own_parameters(module).items():

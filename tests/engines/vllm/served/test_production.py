@@ -108,7 +108,8 @@ def test_from_the_bad_reply_to_all_three_reports(production, tmp_path):
 def test_status_and_the_servers_own_metrics_agree(production):
     def settled():
         workers = cli_json("status", production.live)["workers"]
-        return all(each["incidents"] and each["steps"] for each in workers) and workers
+        is_counted = any(each["incidents"] for each in workers)
+        return is_counted and all(each["steps"] for each in workers) and workers
 
     workers = sorted(wait_until(settled), key=lambda each: each["rank"])
     assert [(each["rank"], each["state"]) for each in workers] == [(0, "armed"), (1, "armed")]
@@ -116,7 +117,7 @@ def test_status_and_the_servers_own_metrics_agree(production):
     assert found["nanprobe_workers",] == 2
     assert found["nanprobe_incidents_total", "computed", "1"] == 1
     assert found["nanprobe_incidents_total", "computed", "0"] == 0
-    assert found["nanprobe_incidents_total", "bad_input", "0"] == 1
+    assert found["nanprobe_incidents_total", "bad_input", "0"] == 0  # it is only a victim
     assert (found["nanprobe_state", "1", "armed"], found["nanprobe_state", "1", "blind"]) == (1, 0)
     assert found["nanprobe_sites", "0"] == workers[0]["sites"] > 6
     assert found["nanprobe_steps_total", "0"] >= workers[0]["steps"]
@@ -169,3 +170,10 @@ def test_at_sigterm_a_pending_incident_is_written_first(production):
     [incident] = cli_json("list", production.live)[before:]
     assert blame(incident) == ("attention.prefill", 0, "computed")
     assert incident["snapshot"]["state"] == "complete"
+    assert {each["state"] for each in cli_json("status", production.live, "--all")["workers"]} == {
+        "stopped"
+    }
+
+    assert {each["state"] for each in cli_json("status", production.live, "--all")["workers"]} == {
+        "stopped"
+    }

@@ -69,7 +69,7 @@ def test_a_bad_write_is_not_blamed_on_attention(traced, min_kv_len, phase):
     assert blame(incident) == ("kv_write", 1, "computed")
     first, second = incident["batch"]["requests"]
     assert (first["phase"], first["affected"], second["affected"]) == (phase, True, False)
-    assert "so the KV cache write" in cli_json("replay", incident["path"])["conclusion"]
+    assert "points to the KV cache write" in cli_json("replay", incident["path"])["conclusion"]
 
 
 def test_kind_d_the_merge_mishandles_an_empty_context(traced):

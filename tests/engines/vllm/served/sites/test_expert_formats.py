@@ -173,19 +173,16 @@ def test_kind_g_routing_weights_that_vanish(traced):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("mlp.gate_up_proj.weight_scale", "bad_weight"),
-        ("post_attention_layernorm.weight", "bad_weight"),
-        ("self_attn.o_proj.weight", "bad_input"),
-    ],
+    "name",
+    ["mlp.gate_up_proj.weight_scale", "post_attention_layernorm.weight", "self_attn.o_proj.weight"],
 )
-def test_a_quantised_dense_mlp_is_bracketed_by_the_residual(traced, name, cause):
+def test_a_quantised_dense_mlp_is_bracketed_by_the_residual(traced, name):
     with traced.edited_weight(f"model.layers.0.{name}", spoil(...)):
         _, [incident] = traced.run([SHORT], max_tokens=1)
-    assert blame(incident) == ("module", 0, cause)
+    assert blame(incident) == ("module", 0, "bad_weight")
     assert incident["origin"]["backend"] == "CutlassNvFp4LinearKernel"
-    assert (name.removeprefix("mlp.") in evidence(incident)) == (cause == "bad_weight")
+    assert name.removeprefix("mlp.") in evidence(incident)
+    assert bool(incident["bad_weights"]) == ("o_proj" in name)  # the others are the site's own
 
 
 def test_a_quantised_dense_mlp_keeps_its_input_when_a_fused_kernel_replaces_the_norm(traced):
@@ -204,7 +201,8 @@ def test_a_quantised_dense_mlp_keeps_its_input_when_a_fused_kernel_replaces_the_
             _, [incident] = traced.run([CHUNKED[:60]], max_tokens=1)  # longer than any graph
     finally:
         traced.engine.on_workers(bypass, False)
-    assert blame(incident) == ("module", 0, "bad_input")
+    assert blame(incident) == ("module", 0, "bad_weight")
+    assert "The operand input has" in evidence(incident)
     assert "input_is" not in snapshot_of(incident).scalars
 
 

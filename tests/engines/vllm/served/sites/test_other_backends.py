@@ -133,4 +133,6 @@ def test_an_untraced_starts_memory_plan_is_not_taken(traced):
 def test_a_bad_input_embedding_is_caught_before_the_first_layer(traced):
     replies, [incident] = traced.run([SHORT, [5, BAD_TOKEN, 6]])
     assert (incident["origin"]["site"], incident["cause"]) == ("input_embeddings", "bad_input")
+    # A client could have sent the bad embedding, so one bad row of the table is only a hint.
+    assert "embed_tokens.weight has bad rows" in " ".join(incident["evidence"])
     assert affected(incident) == [replies[1].id]

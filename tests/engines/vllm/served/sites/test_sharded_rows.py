@@ -58,13 +58,13 @@ def test_deep_watches_the_mlp_whole_and_says_what_it_leaves(traced):
     assert [each["site"] for each in incident["unwatched"]] == ["the submodules"]
 
 
-def test_an_inf_that_the_cast_to_fp8_would_erase_is_a_bad_input(traced):
+def test_an_inf_that_the_cast_to_fp8_would_erase_is_traced_to_its_weight(traced):
     def overflow(weight):
         weight[0].zero_()[0] = math.inf
 
     with traced.edited_weight("model.layers.1.self_attn.q_b_proj.weight", overflow):
         _, [incident] = traced.run([LONG], max_tokens=1)
-    assert blame(incident) == ("attention.prefill", 1, "bad_input")
+    assert blame(incident) == ("attention.prefill", 1, "bad_weight")
     assert "q_before_cast" in evidence(incident)
     assert snapshot_of(incident).tensors["q"].tensor.float().isfinite().all()
     assert cli_json("replay", incident["path"])["reference"] == "finite"

@@ -80,7 +80,8 @@ def test_a_true_overflow(traced):
 
 
 def test_a_nan_from_an_unwatched_op_is_bracketed(traced):
-    with traced.bad_weight("model.layers.1.self_attn.o_proj.weight"):
+    name = "model.layers.1.post_attention_layernorm.weight"
+    with traced.edited_weight(name, lambda weight: weight.fill_(60_000)):  # finite, and too large
         _, [incident] = traced.run([SHORT])
     assert blame(incident) == ("moe", 1, "bad_input")
     assert incident["last_clean_site"].startswith("model.layers.1.self_attn")
@@ -89,7 +90,9 @@ def test_a_nan_from_an_unwatched_op_is_bracketed(traced):
 
 def test_a_bad_embedding_blames_no_kernel(traced):
     replies, [incident] = traced.run([SHORT, [5, BAD_TOKEN, 6]])
-    assert (incident["cause"], affected(incident)) == ("bad_input", [replies[1].id])
+    assert (incident["cause"], affected(incident)) == ("bad_weight", [replies[1].id])
+    assert incident["bad_weights"] == ["model.embed_tokens.weight"]
+    assert str(BAD_TOKEN) not in evidence(incident)
 
 
 def test_sleep_wake_and_reload_keep_the_probes_and_are_in_the_timeline(traced):

@@ -1,0 +1,74 @@
+"""Lists the weights that a model uses between two sites.
+
+Modules are not registered in the order in which they run, so this goes by whole layers. That takes
+in some weights from before the last clean site, but a bad one there would have spoilt that site.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import nn
+
+from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.sites import hidden_states
+from nanprobe.engines.vllm.weights.check import dense_weights
+from nanprobe.operations import kind_named
+from nanprobe.tracer.site import Site, layer_index
+from nanprobe.tracer.writer.weights import Weight
+
+_FIRST_NORM = re.compile(r"input_|attn_norm|attention_norm|self_attn_layer_norm|ln_1|norm1?$")
+
+
+def weights_between(plan: Plan, clean: str | None, site: Site) -> Iterator[Weight]:
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    if site.model != "target":
+        return
+    first, last = _depth(clean), _depth(site.name)
+    is_attention = kind_named(site.kind).part_of_layer == "attention"
+    # A snapshot has the weights of these sites.
+    blocks = tuple(f"{each.name}." for each in plan.sites if kind_named(each.kind).feeds_residual)
+    listed = set()
+    outside = -math.inf  # the depth of a module that lies in no layer
+    for path, module in plan.modules(remove_duplicate=False):  # layers share one rotary table
+        if (layer := layer_index(path)) is not None:
+            outside = math.inf
+        depth = outside if layer is None else layer
+        is_elsewhere = f"{path}.".startswith(blocks) or hasattr(module, "local_num_experts")
+        if not first <= depth <= last or is_elsewhere or isinstance(module, ParallelLMHead):
+            continue
+        if is_attention and depth == last and _follows_attention(path, module, site):
+            continue
+        if module not in listed:
+            listed.add(module)
+            # A client or a vision tower may have supplied the embeddings.
+            is_optional = site.name == hidden_states.EMBEDDINGS_SITE
+            yield from (
+                replace(each, may_be_bypassed=is_optional) for each in _own_weights(path, module)
+            )
+
+
+def _depth(site: str | None) -> float:
+    if site in (None, hidden_states.EMBEDDINGS_SITE):
+        return -math.inf
+    return math.inf if (layer := layer_index(site or "")) is None else layer
+
+
+def _follows_attention(path: str, module: nn.Module, attention: Site) -> bool:
+    """Whether a module of the same layer runs only after the attention kernel."""
+    from vllm.model_executor.layers.linear import RowParallelLinear
+
+    def part(name: str) -> str:
+        return name.partition(f".{layer_index(name)}.")[2].partition(".")[0]
+
+    is_beside = part(path) != part(attention.name) and not _FIRST_NORM.match(part(path))
+    return is_beside or isinstance(module, RowParallelLinear)
+
+
+def _own_weights(path: str, module: nn.Module) -> Iterator[Weight]:
+    weights = {each.name: each for each in dense_weights(path, module)}
+    for name, tensor in module.named_buffers(path, recurse=False):
+        weights.setdefault(name, Weight(name, tensor))
+    yield from weights.values()

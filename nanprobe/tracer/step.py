@@ -116,7 +116,7 @@ class Poison:
 
     step: int
     time: float
-    layer: int
+    layer: int  # the writer thread lowers it if another rank had the fault in an earlier one
     request_id: str  # one of those that were hit
     # The writer thread fills these in. The record is this rank's, until the origin's is looked up.
     incident: str | None = None

@@ -210,6 +210,8 @@ class IncidentWriter:
         if poison.own_record and self._ranks.count:
             first = self._ranks.first_to_record(poison, poison.own_record)
             poison.incident, poison.own_record = first.id, None
+            if first.origin.layer is not None:  # a victim may have seen it only a layer later
+                poison.layer = min(poison.layer, first.origin.layer)
         return poison.incident
 
     def _links(self, finding: Finding, writer: str | None) -> list[Link]:

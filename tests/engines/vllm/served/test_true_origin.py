@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+import threading
 import zipfile
 from pathlib import Path
 
@@ -123,6 +124,33 @@ def test_a_reader_leads_to_its_own_writer(traced, tmp_path):
     groups = cli_json("triage", traced.folder)["groups"]
     found = {(each["origin"]["kind"], each["hits"], each["reads"]) for each in groups}
     assert found == {("attention.prefill", 1, 1), ("moe", 1, 1)}
+
+
+def test_a_victims_reader_finds_the_writer_without_a_snapshot(traced):
+    """Rank 0 first sees the NaN in the very layer in which it later reads it back."""
+
+    def hold_up(worker):  # as a slow disk would, so that the first hit keeps the arena
+        worker.may_write = threading.Event()
+        if worker.rank == 0:
+            worker.nanprobe_tracer.background.writer.do(lambda: worker.may_write.wait(60))
+
+    def let_go(worker):
+        worker.may_write.set()
+
+    traced.clear()
+    traced.engine.on_workers(refill_rations)
+    traced.engine.on_workers(hold_up)
+    a = prompt("f", BLOCK)
+    serve(traced, [a], Fault("moe", layer=1, rank=1), max_tokens=1)
+    serve(traced, [a + SHORT])
+    traced.engine.on_workers(lambda worker: worker.rank and worker.nanprobe_tracer.flush(60))
+    traced.engine.on_workers(let_go)
+
+    moe, reader = traced.incidents()
+    [path] = traced.folder.glob(f"*-step{reader['step']}-rank0-*/incident.json")
+    record = json.loads(path.read_text())
+    assert (record["cause"], record["snapshot"]["state"]) == ("cache", "none")
+    assert record["links"] == [{"relation": "written_by", "incident": moe["id"]}]
 
 
 def test_two_writers_that_spoil_the_same_layer_have_a_reader_each(traced):

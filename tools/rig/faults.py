@@ -18,6 +18,10 @@ Leaf = Literal[
     "cache_gather",
     "moe",
     "attention",
+    "indexer",
+    "convolution",
+    "recurrent",
+    "lora",
     "top_k_top_p",
     "logprobs",
 ]

@@ -16,7 +16,7 @@ from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm import compile_cache, inventory, lifecycle, steps
 from nanprobe.engines.vllm.older import draft_v1, runner_v1
 from nanprobe.engines.vllm.plan import Plan
-from nanprobe.engines.vllm.sites import attention, dense, hidden_states, logits, moe
+from nanprobe.engines.vllm.sites import attention, dense, hidden_states, logits, mla, moe, recurrent
 from nanprobe.engines.vllm.weights import check
 from nanprobe.engines.vllm.weights.between import weights_between
 from nanprobe.errors import NanprobeError, log
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 _START_SECONDS = 10.0
 _LAYER_SEAMS: dict[str, Callable[[Plan], None]] = {
     "attention": attention.watch,
+    "MLA": mla.watch,
+    "recurrent layers": recurrent.watch,
     "MoE": moe.watch,
     "dense layers": dense.watch,
     "the list of layers": inventory.list_gaps,  # last, since it lists what has no site

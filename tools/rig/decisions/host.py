@@ -42,7 +42,7 @@ def _decide(side: str, kind: str, options: dict[str, Any]) -> None:
         from rig.inside import kernels
 
         idle = Injector(FaultFolder(folder), 0, 0, lambda: Step(False, 0, 0))
-        kernels.install(config.model_config, idle)
+        kernels.install(config, idle)
     with hardware.WithoutMemory():
         decisions = survey.decisions(config)
     (folder / f"{kind}.json").write_text(json.dumps(decisions, indent=1))

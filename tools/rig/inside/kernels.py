@@ -6,7 +6,14 @@ import torch
 from vllm.platforms import current_platform
 
 from rig import environment
-from rig.inside import dense_kernels, expert_kernels, sampler_kernels
+from rig.inside import (
+    dense_kernels,
+    expert_kernels,
+    lora_kernels,
+    recurrent_kernels,
+    sampler_kernels,
+    sparse_kernels,
+)
 from rig.inside.binding import Binder, StandIn
 from rig.inside.modules import patchable
 from rig.inside.older import mla as older_mla
@@ -18,10 +25,10 @@ _BACKENDS = "vllm.v1.attention.backends"
 _LAYERS = "vllm.model_executor.layers"
 
 
-def install(model_config: Any, injector: Injector) -> Binder:
+def install(config: Any, injector: Injector) -> Binder:
     """The operators keep their CPU kernels for as long as the result is alive."""
     current_platform.import_kernels()
-    binder = Binder(injector, current_site)
+    binder, model_config = Binder(injector, current_site), config.model_config
     if model_config.use_mla:
         if is_older := older_mla.is_present():
             older_mla.prepare()
@@ -36,6 +43,12 @@ def install(model_config: Any, injector: Injector) -> Binder:
     if current_platform.is_cuda():
         look_up = torch.ops._C.vocab_parallel_embedding.default
         binder.operator(look_up, "embedding", embedding.own_rows)
+        if model_config.use_mla:
+            sparse_kernels.install(binder)
+        if model_config.is_hybrid or model_config.is_attention_free:
+            recurrent_kernels.install(binder)
+        if config.lora_config:
+            lora_kernels.install(binder)
     return binder
 
 

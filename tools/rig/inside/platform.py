@@ -11,6 +11,7 @@ from rig.gpus import GPUS_IN_A_HOST
 from rig.inside.cpu_platform import OnTheCpu
 
 _WITH_STAND_INS = {"FLASHINFER_MLA", "TRITON_MLA", "FLASHINFER", "FLASH_ATTN", "TRITON_ATTN"}
+_WITH_STAND_INS |= {"FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE", "FLASH_ATTN_MLA_SPARSE"}
 
 
 class RigPlatform(OnTheCpu, CudaPlatformBase):

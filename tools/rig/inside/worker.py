@@ -43,7 +43,7 @@ class RigWorker(gpu_worker.Worker):
         loopback.install()
         interpreter.install()
         device.install_graphs()
-        self._binder = kernels.install(self.model_config, self._injector)
+        self._binder = kernels.install(self.vllm_config, self._injector)
         _shorten_warm_up()
 
         meeting = loopback.rendezvous(self.distributed_init_method, folder)

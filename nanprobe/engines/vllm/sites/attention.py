@@ -1,4 +1,4 @@
-"""Finds the attention layers. Their bodies are opaque ops, so a probe there breaks no fusion."""
+"""Ordinary attention. A layer's body is an opaque op, so a probe there breaks no fusion."""
 
 from __future__ import annotations
 
@@ -10,16 +10,15 @@ from torch import Tensor
 
 from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.plan import Plan
-from nanprobe.engines.vllm.sites import mla
 from nanprobe.engines.vllm.sites.kv_cache import LayerCache
 from nanprobe.numerics.formats import FLOATS
-from nanprobe.operations.attention import ATTENTION, OPAQUE_ATTENTION
+from nanprobe.operations.attention import ATTENTION
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import StepBatch
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.model_executor.layers.attention import Attention, MLAAttention
+    from vllm.model_executor.layers.attention import Attention
 
 _CAUSAL_LAYERS = ("Attention", "EncoderOnlyAttention")
 _OWN_PAGE_ORDER = ("ROCM_ATTN",)
@@ -27,16 +26,10 @@ _OWN_PAGE_ORDER = ("ROCM_ATTN",)
 
 def watch(plan: Plan) -> None:
     """Add sites for the attention layers. The inventory lists those of an unknown class."""
-    from vllm.model_executor.layers.attention import Attention, MLAAttention
+    from vllm.model_executor.layers.attention import Attention
 
     for path, layer in plan.modules():
-        if isinstance(layer, MLAAttention):
-            with plan.seam(path):
-                if mla.is_supported(plan, layer):
-                    mla.watch(plan, path, layer)
-                else:
-                    _watch_whole_mla(plan, path, layer)
-        elif isinstance(layer, Attention):
+        if isinstance(layer, Attention):
             with plan.seam(path):
                 _watch_ordinary(plan, path, layer)
 
@@ -92,7 +85,7 @@ def _watch_ordinary(plan: Plan, path: str, layer: Attention) -> None:
         site.scalars = constants | scales
         if getattr(attn_metadata, "causal", None) is False:  # as for a draft of several tokens
             site.scalars["causal"] = False
-        _check_output(plan, site, output)
+        check_output(plan, site, output)
         if cache:
             tensors |= cache.paged_operands(site)
         site.probe(tensors)
@@ -100,29 +93,7 @@ def _watch_ordinary(plan: Plan, path: str, layer: Attention) -> None:
     observe(impl, "forward", after=probe)
 
 
-def _watch_whole_mla(plan: Plan, path: str, layer: MLAAttention) -> None:
-    """Watch sparse or context-parallel MLA as one site. Its partial results may be unwritten."""
-    backend = layer.attn_backend.get_name()
-    site = Site(
-        path, OPAQUE_ATTENTION, backend, expects_poison=True, group=path, unkept=("kv_cache",)
-    )
-    plan.add(site)
-
-    def probe(
-        output: torch.Tensor,
-        q: torch.Tensor,
-        k_c_normed: torch.Tensor,
-        k_pe: torch.Tensor,
-        *_: Any,
-        **__: Any,
-    ) -> None:
-        _check_output(plan, site, output)
-        site.probe({"output": output, "q": q, "k": k_c_normed, "v": k_pe})
-
-    observe(layer, "forward_impl", after=probe)
-
-
-def _check_output(plan: Plan, site: Site, output: torch.Tensor) -> None:
+def check_output(plan: Plan, site: Site, output: torch.Tensor) -> None:
     """List the output as unwatched if it is packed FP4, as when a quantiser is fused in."""
     if output.dtype not in FLOATS and site.scans_output:
         site.scans_output = False

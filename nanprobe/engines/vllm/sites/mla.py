@@ -12,6 +12,7 @@ from nanprobe.device.operands import OperandTable
 from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.older import mla_bound_prefill, mla_lse_base, mla_whole_chunks
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.sites.attention import check_output
 from nanprobe.engines.vllm.sites.kv_cache import LayerCache
 from nanprobe.engines.vllm.sites.mla_probes import (
     Call,
@@ -24,7 +25,7 @@ from nanprobe.engines.vllm.sites.mla_probes import (
     running,
 )
 from nanprobe.incident import Role
-from nanprobe.operations.attention import MERGE, MLA_DECODE, MLA_PREFILL
+from nanprobe.operations.attention import MERGE, MLA_DECODE, MLA_PREFILL, OPAQUE_ATTENTION
 from nanprobe.tracer.site import Site
 
 if TYPE_CHECKING:
@@ -39,14 +40,45 @@ if TYPE_CHECKING:
 CONTEXT_OPERANDS = OperandTable(MLA_PREFILL.operands_with(k=Role.CACHE, v=Role.CACHE))
 
 
-def is_supported(plan: Plan, layer: MLAAttention) -> bool:
+def watch(plan: Plan) -> None:
+    from vllm.model_executor.layers.attention import MLAAttention
+
+    for path, layer in plan.modules():
+        if isinstance(layer, MLAAttention):
+            with plan.seam(path):
+                (_watch_kernels if _is_supported(plan, layer) else _watch_whole)(plan, path, layer)
+
+
+def _watch_whole(plan: Plan, path: str, layer: MLAAttention) -> None:
+    """Watch sparse or context-parallel MLA as one site. Its partial results may be unwritten."""
+    backend = layer.attn_backend.get_name()
+    site = Site(
+        path, OPAQUE_ATTENTION, backend, expects_poison=True, group=path, unkept=("kv_cache",)
+    )
+    plan.add(site)
+
+    def probe(
+        output: Tensor,
+        q: Tensor,
+        k_c_normed: Tensor,
+        k_pe: Tensor,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        check_output(plan, site, output)
+        site.probe({"output": output, "q": q, "k": k_c_normed, "v": k_pe})
+
+    observe(layer, "forward_impl", after=probe)
+
+
+def _is_supported(plan: Plan, layer: MLAAttention) -> bool:
     parallel = plan.config.parallel_config
     is_split = parallel.decode_context_parallel_size > 1 or getattr(layer, "use_shardq", False)
     is_sparse = getattr(layer.impl, "is_sparse", False) or layer.attn_backend.is_sparse()
     return not (is_sparse or is_split)
 
 
-def watch(plan: Plan, path: str, layer: MLAAttention) -> None:
+def _watch_kernels(plan: Plan, path: str, layer: MLAAttention) -> None:
     is_bound = mla_bound_prefill.is_present(layer)
     backend: Any = mla_bound_prefill.BoundPrefill(layer.impl) if is_bound else layer.prefill_backend
     has_whole_chunks = mla_whole_chunks.is_present()

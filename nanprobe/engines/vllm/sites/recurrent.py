@@ -1,0 +1,7 @@
+"""Recurrent layers: GDN, KDA and Mamba2."""
+
+from nanprobe.engines.vllm.plan import Plan
+
+
+def watch(plan: Plan) -> None:
+    pass

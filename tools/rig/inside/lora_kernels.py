@@ -1,0 +1,7 @@
+"""Swaps LoRA's kernels for stand-ins."""
+
+from rig.inside.binding import Binder
+
+
+def install(binder: Binder) -> None:
+    pass

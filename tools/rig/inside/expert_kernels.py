@@ -21,13 +21,20 @@ def install(model_config: Any, binder: Binder) -> None:
         watch_lookup(runner, "get_layer_from_name", True)
         _triton_experts(binder)
         if current_platform.is_cuda():
-            binder.operator(torch.ops._moe_C.grouped_topk.default, "routing", routing.grouped_top_k)
+            _routers(binder)
         if model_config.quantization:
             _nvfp4_experts(binder)
         if model_config.quantization and older.has_other_formats():
             _marlin_experts(binder)
             _fp8_experts(binder)
             linear_kernels.install(binder)
+
+
+def _routers(binder: Binder) -> None:
+    ops = torch.ops._moe_C
+    binder.operator(ops.grouped_topk.default, "routing", routing.grouped_top_k)
+    binder.operator(ops.topk_softmax.default, "routing", routing.softmax_top_k)
+    binder.operator(ops.topk_sigmoid.default, "routing", routing.sigmoid_top_k)
 
 
 def _triton_experts(binder: Binder) -> None:

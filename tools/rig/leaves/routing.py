@@ -1,4 +1,6 @@
-"""The fused kernel that chooses each token's experts, first by group and then one by one."""
+"""The fused kernels that choose each token's experts."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -33,3 +35,37 @@ def grouped_top_k(
     if is_padding is not None:
         weights[is_padding], ids[is_padding] = 0, -1
     return weights, ids.int()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The arguments that the routers without groups share, under the operators' names."""
+
+    topk_weights: Tensor
+    topk_indices: Tensor
+    token_expert_indices: Tensor
+    renormalize: bool
+    bias: Tensor | None
+    is_padding: Tensor | None
+
+    def make(self, scores: Tensor, scale: float = 1.0) -> None:
+        rows, top_k = self.topk_indices.shape
+        ids = (scores if self.bias is None else scores + self.bias).topk(top_k).indices
+        weights = scores.gather(1, ids)
+        if self.renormalize:
+            weights /= weights.sum(dim=-1, keepdim=True)
+        if self.is_padding is not None:
+            weights[self.is_padding], ids[self.is_padding] = 0, -1
+        self.topk_weights.copy_(weights * scale)
+        self.topk_indices.copy_(ids)
+        self.token_expert_indices.copy_(torch.arange(rows * top_k).view(top_k, rows).T)
+
+
+def softmax_top_k(call: Call, choice: Choice, gating_output: Tensor) -> None:
+    choice.make(gating_output.float().softmax(dim=-1))
+
+
+def sigmoid_top_k(
+    call: Call, choice: Choice, gating_output: Tensor, routed_scaling_factor: float
+) -> None:
+    choice.make(gating_output.float().sigmoid(), routed_scaling_factor)

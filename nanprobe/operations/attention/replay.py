@@ -11,7 +11,8 @@ from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.numerics.formats import as_integers
 from nanprobe.numerics.fp8 import is_fp8
-from nanprobe.operations.attention import ATTENTION, MERGE, MLA_DECODE, MLA_PREFILL, kernels
+from nanprobe.operations.attention import ATTENTION, MERGE, MLA_DECODE, MLA_PREFILL
+from nanprobe.operations.attention.kernels import mla_decode, ordinary, prefill
 from nanprobe.operations.common.call import Kernel, Prepare
 from nanprobe.operations.common.replay import (
     CONTIGUOUS,
@@ -147,7 +148,7 @@ def _set_index(snapshot: Snapshot, name: str, values: list[int] | list[list[int]
 
 
 def _flash_attn(version: int, other_name: str | None = None) -> Kernel:
-    prepare = partial(kernels.flash_attn_call, version)
+    prepare = partial(prefill.flash_attn_call, version)
     return Kernel(f"FA{version}", prepare, rf".*\bFA{version}\b", other_name=other_name)
 
 
@@ -181,20 +182,20 @@ REPLAYS = {
             _flash_attn(4, other_name="FLASH_ATTN"),  # vLLM's name, which means FA4 where it runs
             _flash_attn(3),
             _flash_attn(2),
-            _backend("TRTLLM_RAGGED", kernels.trtllm_ragged_call, "flashinfer"),
+            _backend("TRTLLM_RAGGED", prefill.trtllm_ragged_call, "flashinfer"),
         ]
     ),
-    MERGE: Replay([Kernel("MERGE_ATTN_STATES", kernels.merge_call, "merge_attn_states")]),
+    MERGE: Replay([Kernel("MERGE_ATTN_STATES", prefill.merge_call, "merge_attn_states")]),
     MLA_DECODE: _paged(
         [
-            _backend("FLASHINFER_MLA", kernels.flashinfer_mla_call, "flashinfer"),
-            _backend("TRITON_MLA", kernels.triton_mla_call),
+            _backend("FLASHINFER_MLA", mla_decode.flashinfer_mla_call, "flashinfer"),
+            _backend("TRITON_MLA", mla_decode.triton_mla_call),
         ]
     ),
     ATTENTION: _paged(
         [
-            _backend("TRITON_ATTN", partial(kernels.attention_call, kernels.triton_attn)),
-            _backend("FLASH_ATTN", partial(kernels.attention_call, kernels.flash_attn_paged)),
+            _backend("TRITON_ATTN", partial(ordinary.attention_call, ordinary.triton_attn)),
+            _backend("FLASH_ATTN", partial(ordinary.attention_call, ordinary.flash_attn_paged)),
         ]
     ),
 }

@@ -7,18 +7,19 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from importlib import metadata
 from typing import Protocol
 
 import torch
 
 from nanprobe import reference
-from nanprobe.engines.profile import release_of
+from nanprobe.engines.profile import recorded_versions, release_of
 from nanprobe.errors import NanprobeError, UnavailableError
 from nanprobe.incident import Cause
 from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.operations import operation_of
-from nanprobe.operations.common.call import Call, Kernel
+from nanprobe.operations.common.call import Call, Kernel, as_json
 from nanprobe.operations.common.reference import fitting
 from nanprobe.operations.common.rows import cut, gather, holding, is_whole, parts_of, restored
 from nanprobe.reference import agreement
@@ -29,6 +30,7 @@ _LEAST_FREE = 0.25  # of a GPU's memory; with less, a server is probably using i
 _SCRATCH_BYTES = 1 << 30  # left for the kernel's own use
 _HOST_BYTES = 4 << 30
 _KERNELS_OWN = ("output", "lse")
+_FLASHINFER = "flashinfer-python"
 
 
 @dataclass
@@ -187,6 +189,8 @@ def prepare(kernel: Kernel, record: Record, snapshot: Snapshot) -> tuple[Call, t
     """Build the call, and list the rows to judge: the bad ones, and the live sound ones."""
     with fitting():
         call = kernel.prepare(snapshot, release_of(record))
+        if "flashinfer" in kernel.packages and "tactics" in snapshot.scalars:
+            _add_tactics(call, record, snapshot)
         output, bad = snapshot.operand("output"), snapshot.held_bad_rows()
         outputs = snapshot.outputs.items()
         spoilt = [name for name, each in outputs if len(bad) and call.is_bad(each.take(bad)).any()]
@@ -197,6 +201,14 @@ def prepare(kernel: Kernel, record: Record, snapshot: Snapshot) -> tuple[Call, t
         live = output.row_numbers()[: snapshot.live_rows]
         # A row that an earlier site had spoilt proves nothing here.
         return call, live[~call.is_bad(output.tensor[: len(live)]) | torch.isin(live, bad)]
+
+
+def _add_tactics(call: Call, record: Record, snapshot: Snapshot) -> None:
+    version = recorded_versions(record).get(_FLASHINFER)
+    call.stored["tactics"] = as_json({"version": version, "choices": snapshot.scalars["tactics"]})
+    with contextlib.suppress(metadata.PackageNotFoundError):  # a script is written without it
+        if version != metadata.version(_FLASHINFER):
+            call.notes.append("The server's tactics fit only its own FlashInfer, and are not used.")
 
 
 def compared_rows(snapshot: Snapshot, watched: torch.Tensor) -> torch.Tensor:

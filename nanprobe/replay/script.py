@@ -62,7 +62,8 @@ def main() -> int:
     if (device := {find_device}()) is None:
         raise RuntimeError("torch finds no GPU")
     operands = {{name: place(stored, name, device, *layout) for name, layout in LAYOUTS.items()}}
-    outputs, rows, status = {launch}(**operands, **SCALARS), stored["judged_rows"], 0
+    outputs = {launch}
+    rows, status = stored["judged_rows"], 0
     for name in {outputs!r}:
         values = outputs[name].cpu()[rows]
         if bad := rows[{judge}].tolist():
@@ -111,6 +112,10 @@ def write_script(path: Path, record: Record, snapshot: Snapshot, backend: str | 
             f"No script can be written, because {error}. Share the snapshot instead."
         ) from None
     functions = [call.launch, *_helpers(call.launch), kernel.find_device, standalone.place, judge]
+    launch = f"{call.launch.__name__}(**operands, **SCALARS)"
+    if "tactics" in stored:
+        functions.append(standalone.launch_as_tuned)
+        launch = f"launch_as_tuned({call.launch.__name__}, stored, operands | SCALARS)"
     text = _TEMPLATE.format(
         kernel=kernel.name,
         packages=" and ".join(kernel.packages),
@@ -120,7 +125,7 @@ def write_script(path: Path, record: Record, snapshot: Snapshot, backend: str | 
         layouts=_layouts(call),
         functions="\n\n".join(map(_source, functions)),
         find_device=kernel.find_device.__name__,
-        launch=call.launch.__name__,
+        launch=launch,
         outputs=outputs,
         judge=check,
     )

@@ -47,7 +47,7 @@ def _allow_list() -> Check:
 
 PROFILE = Profile(
     title="vLLM",
-    packages=("vllm", "flashinfer-python", "triton", "torch"),
+    packages=("vllm", "flashinfer-python", "humming-kernels", "triton", "torch"),
     release=(0, 35),
     kernel_flags={
         **{f"FA{version}": f"{_FLASH_ATTN} {version}" for version in (2, 3, 4)},

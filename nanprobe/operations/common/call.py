@@ -1,6 +1,8 @@
 """A kernel's call as plain data, which either this process or a generated script can run."""
 
+import json
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +21,7 @@ from nanprobe.operations.spec import Release
 # A script gets its source, so it imports what it needs, and uses only torch and other functions.
 Launch = Callable[..., dict[str, torch.Tensor]]
 Scalar = bool | int | float | None
+_ONLY_NAMES = re.compile(r'(?:[^"]|"[\w.:+-]*+")*+', re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,18 @@ class Call:
             name: standalone.place(self.stored, name, device, **vars(layout))
             for name, layout in self.layouts.items()
         }
-        return self.launch(**operands, **self.scalars)
+        results: dict[str, torch.Tensor] = standalone.launch_as_tuned(
+            self.launch, self.stored, operands | self.scalars
+        )
+        return results
+
+
+def as_json(settings: Any) -> torch.Tensor:
+    """Encode settings as bytes. Kernels are compiled from some, so any text must be a mere name."""
+    text = json.dumps(settings)
+    if not _ONLY_NAMES.fullmatch(text):
+        raise UnavailableError("the kernel's settings hold text that is not a plain name")
+    return torch.tensor(list(text.encode()), dtype=torch.uint8)
 
 
 def real(snapshot: Snapshot, name: str, default: float | None = None) -> float:

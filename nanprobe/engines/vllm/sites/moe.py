@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nanprobe.device.operands import OperandTable
 from nanprobe.engines.common.patching import observe
+from nanprobe.engines.vllm import tactics
 from nanprobe.engines.vllm.older import fused_moe_layer
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sites import sharding
@@ -65,7 +66,7 @@ class Watcher:
             MOE,
             "",  # `_follow_kernel` keeps this and the scalars up to date
             operands=OperandTable(MOE.operands_with(router_logits=logits)),
-            value_names=("kernel",),
+            value_names=("kernel", tactics.VALUE),
             weights=functools.partial(_select_weights, runner),
             refine=self._name_kernel,
             group=path,
@@ -125,12 +126,14 @@ class Watcher:
     def _name_kernel(self, site: Site, snapshot: Snapshot) -> tuple[Site, Snapshot]:
         name = self._names[snapshot.scalars["kernel"]]
         site = site if name == site.backend else replace(site, backend=name)
+        snapshot = tactics.spell_out(snapshot)
         return site, replace(snapshot, scalars=snapshot.scalars | {"kernel": name})
 
     def _note_logits(self, hidden_states: Tensor, router_logits: Tensor) -> None:
         """Note the router's logits, after the gate and before other ranks' rows join them."""
         self._noted["router_logits"] = router_logits
         self._follow_kernel()
+        tactics.start()
         if self._pooled:
             self._pooled.enter(self._ran)
 
@@ -168,7 +171,7 @@ class Watcher:
         first = sharding.first_row(rows) if self._runner.moe_config.is_sequence_parallel else 0
         if self._pooled:
             self.site.scalars["experts_watched"] = self._pooled.has_run
-        self.site.probe(tensors, first, [self._ran])
+        self.site.probe(tensors, first, [self._ran, tactics.finish()])
 
 
 def _gather(deferred: UnfinalizedMoEOutput) -> Tensor:

@@ -18,6 +18,7 @@ from torch import Tensor
 from nanprobe.device import layout
 from nanprobe.device.operands import OperandTable
 from nanprobe.engines.common.patching import observe
+from nanprobe.engines.vllm import tactics
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics import nvfp4
@@ -95,7 +96,8 @@ class PooledExperts:
 
     def combining(self, output: Tensor) -> None:
         if self._arrived and len(output) == len(self._arrived["input"]):
-            self._experts.probe({"output": output, **self._arrived}, values=[self._kernel])
+            values = [self._kernel, tactics.so_far()]
+            self._experts.probe({"output": output, **self._arrived}, values=values)
             self.has_run = True
 
     def _scalars(self, _: object) -> dict[str, Any]:

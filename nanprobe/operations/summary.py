@@ -68,11 +68,18 @@ WORDINGS: dict[str, Wording] = {
         "What was kept cannot decide the cause.",
     ),
 }
+_BAD_STATE = Wording(
+    "{what} resumed from a state that held NaN or Inf{where}",
+    "The recurrent state that an earlier step left was already bad.",
+    "NaN or Inf in the state of",
+)
 _WHEN = {"dummy": "in a dummy step", "warm_up": "during warm-up"}
 
 
 def wording_of(record: Record) -> Wording:
     """Look up the words for a record's cause, which may be one that a later release added."""
+    if record.cause == Cause.CACHE and kind_named(record.origin.kind).has_state:
+        return _BAD_STATE
     return WORDINGS.get(record.cause) or WORDINGS[Cause.UNKNOWN]._replace(meaning="")
 
 

@@ -85,6 +85,11 @@ class Tracer:
     def incidents(self) -> list[Path]:
         return list(self.background.outbox.folders)
 
+    @property
+    def step(self) -> Step | None:
+        """The open step. There is none while tracing is paused."""
+        return self._open[0] if self._open else None
+
     def begin(
         self, batch: StepBatch, mapped_blocks: int = UNLIMITED, kv_lens: torch.Tensor | None = None
     ) -> None:

@@ -54,6 +54,7 @@ _RECENT_REPEATS = 32
 _REQUESTS_PER_REPEAT = 8
 _NULL_BLOCK_FLAGS, _MISMATCH_FLAGS = -1, -2  # for a likeness, in place of a hit's flags
 _NAMED_WEIGHTS = 8
+_TO_REPLAY = (Cause.COMPUTED, Cause.OVERFLOW)  # for these, the first whole snapshot is news
 _NO_ARENA = "The arena was holding another fault, or this site's snapshots were being rationed."
 _READ_FAILED = "Reading it failed. See the server's log."
 
@@ -289,6 +290,9 @@ class IncidentWriter:
         """Whether a new record only repeats this incident."""
         old = self._outbox.record(name)
         if self._outbox.lacks_snapshot(name) and new.snapshot.state != SnapshotState.NONE:
+            return False
+        states = old.snapshot.state, new.snapshot.state
+        if states == (SnapshotState.PARTIAL, SnapshotState.COMPLETE) and new.cause in _TO_REPLAY:
             return False
         if finding.weights and self._bad_weights.get(name, set()).isdisjoint(finding.weights):
             return False

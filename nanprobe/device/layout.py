@@ -97,5 +97,15 @@ HEADER_BYTES = 8 * (KEPT + MAX_OPERANDS * KEPT_WORDS + 1) // 16 * 16
 ALL, ONE_REQUEST, ONE_HEAD = range(3)  # OUT_SCOPE
 WINDOW_ROWS = 32  # stands for "one request" at a site that has no request boundaries
 
+# Where one layer's recurrent state lies. Strides count elements.
+STATE_AT, STATE_STRIDE, SLOTS, CONV_AT, CONV_STRIDES = range(5)
+CONV_TOKENS, SLOT_TABLE_AT, SLOT_TABLE_STRIDE, SLOT_TABLE_COLUMNS, TOKENS_PER_SLOT = range(7, 12)
+STORE_WORDS = 12
+# What was found before the forward, for one request in one layer. These words have 32 bits.
+STATE_SLOT = 0  # first, so that a probe can take these rows for a block table
+SCANNED_AT = 1  # the request's length if the peaks are this step's, or else 0
+CONV_PEAK = 2  # a peak is the largest sign-masked bits, or -1 if there was nothing to read
+STATE_PEAKS = 3  # one for each head
+
 # Triton's cache key covers a kernel's source, but not the constants that it reads from a module.
 FINGERPRINT = zlib.crc32(repr([item for item in globals().items() if item[0].isupper()]).encode())

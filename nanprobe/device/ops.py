@@ -1,20 +1,34 @@
 """The two custom ops: `begin` before each forward, and `probe` at each site.
 
 Both declare that they mutate nanprobe's own buffers, and nothing else. The compiler deletes an
-op that only reads, and an op with an effect token breaks vLLM's compile cache. Neither keeps
+op that only reads, and an op with an effect token breaks vLLM's compile cache. Neither changes
 state on the host, so each is the same whether it is called or replayed from a graph.
 """
 
 import functools
 import importlib
+import threading
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from nanprobe.device import layout
 from nanprobe.errors import SettingsError, log, log_failure
 
 _MODULES = {"torch": "nanprobe.device.cpu", "triton": "nanprobe.device.kernels"}
+
+
+class _TokenRows(threading.local):
+    """The row space that a probe of TOKENS uses. A draft's later passes have a row a request.
+
+    Compiled code has the space as a constant, so only the op's body can switch it.
+    """
+
+    space = layout.TOKENS
+
+
+token_rows = _TokenRows()
 
 
 def choose_kernels(setting: str, device: torch.device) -> str:
@@ -27,7 +41,7 @@ def choose_kernels(setting: str, device: torch.device) -> str:
             raise SettingsError(f"{wrong}: torch's run on a CPU only. Use auto or triton.")
         return kernels
     try:
-        interpreted = _implementation(kernels).INTERPRETED
+        interpreted = implementation(kernels).INTERPRETED
     except ImportError as error:
         raise SettingsError(f"{wrong}: {error}. Install Triton, or run on a CPU.") from error
     if on_cpu and not interpreted:
@@ -38,12 +52,12 @@ def choose_kernels(setting: str, device: torch.device) -> str:
 
 
 @functools.cache
-def _implementation(kernels: str) -> ModuleType:
+def implementation(kernels: str) -> ModuleType:
     return importlib.import_module(_MODULES[kernels])
 
 
 def _begin(ledger: torch.Tensor, words: list[int], kernels: str) -> None:
-    _implementation(kernels).begin(ledger, words)
+    implementation(kernels).begin(ledger, words)
 
 
 def probe_or_raise(
@@ -55,6 +69,8 @@ def probe_or_raise(
     kernels: str,
 ) -> None:
     """Run the probe without its guard, for a caller that wants to know why it fails."""
+    if call[layout.SPACE] == layout.TOKENS != token_rows.space:
+        call = [*call[: layout.SPACE], token_rows.space, *call[layout.SPACE + 1 :]]
     # Operands reach the kernel as bare addresses, and a foreign one would kill the CUDA context.
     device = ledger.device
     here = [at for at, tensor in enumerate(tensors) if tensor.device == device]
@@ -62,7 +78,7 @@ def probe_or_raise(
         for other in {tensor.device for tensor in tensors} - {device}:
             _warn_of_foreign_operands(other, device)
         tensors, codes = [tensors[at] for at in here], [codes[at] for at in here]
-    _implementation(kernels).probe(ledger, arena, tensors, codes, call)
+    implementation(kernels).probe(ledger, arena, tensors, codes, call)
 
 
 @functools.cache  # once, since it recurs at every step

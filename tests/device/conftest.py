@@ -27,8 +27,13 @@ def _quick_interpreter():
 
 
 @pytest.fixture(params=_TARGETS)
-def new_bench(request):
-    kernels, device, capability = request.param
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def new_bench(target):
+    kernels, device, capability = target
     with simulate(capability) if capability else contextlib.nullcontext() as simulation:
         yield functools.partial(
             Bench, kernels, torch.empty(0, device=device).device, simulation=simulation

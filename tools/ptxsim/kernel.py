@@ -23,7 +23,7 @@ class Simulated:
         self.readable: Sequence[torch.Tensor] = ()
         self.launches = 0
         self._capability = capability
-        self._function = triton.JITFunction(kernel.fn)
+        self._function = triton.JITFunction(kernel.fn, **getattr(kernel, "kwargs", {}))
         self._handles: list[driver.Handle] = []
         self._queued: list[tuple[Code, Launch]] = []
         with driver.active(capability):

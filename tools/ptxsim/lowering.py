@@ -58,6 +58,8 @@ class Lowering:
                 yield self._access(name, _SPACES[space], rest, _TYPES[kind], operands)
             case ["mov", kind], [target, source] if "{" in target + source:
                 yield from self._repack(_TYPES[kind], target, source)
+            case ["max" | "min" as name, "u16x2" | "s16x2" as pair], [_, _, _]:
+                yield from self._in_halves(_BINARY[name], _TYPES[pair[:3]], operands)
             case [*name, kind], _:
                 yield from self._arithmetic(name, _TYPES[kind], operands)
 
@@ -99,6 +101,15 @@ class Lowering:
                 yield plain(_BINARY[binary], operands, kind)
             case _:
                 raise ValueError
+
+    def _in_halves(self, op: Op, half: Type, operands: list[str]) -> Instructions:
+        target, *sources = map(self._symbols.operand, operands)
+        halves = [self._symbols.register(name) for name in ("left half", "right half")]
+        for shift in (0, half.bits):
+            for own, source in zip(halves, sources, strict=True):
+                yield self._extract(own, source, shift, half)
+            yield Instruction(op, halves[:1], halves, half)
+            yield from self._insert(target, halves[0], shift, half)
 
     def _access(
         self, name: str, is_shared: bool, modifiers: list[str], kind: Type, operands: list[str]

@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 from nanprobe.device import layout
 from nanprobe.device.cpu.capture import capture
 from nanprobe.device.cpu.scan import peak
+from nanprobe.device.cpu.states import scan_states_after, scan_states_before
 from nanprobe.device.launch import Launch, arrange, choose_scans, with_rows
 from nanprobe.device.operands import field
 from nanprobe.numerics.formats import DTYPES, FLOATS, magnitudes
+
+__all__ = ["begin", "probe", "scan_states_after", "scan_states_before"]
 
 _DTYPE_WORDS = {dtype: index << 32 for index, dtype in enumerate(DTYPES)}
 

@@ -10,8 +10,11 @@ import triton
 from nanprobe.device import layout
 from nanprobe.device.kernels.entry import SHARE_WORDS, begin_kernel, probe_kernel
 from nanprobe.device.kernels.scan import GATHERED, TILE_BYTES
+from nanprobe.device.kernels.states import scan_states_after, scan_states_before
 from nanprobe.device.kernels.words import TAG
 from nanprobe.device.launch import arrange, describe, has_contiguous_rows
+
+__all__ = ["begin", "probe", "scan_states_after", "scan_states_before"]
 
 INTERPRETED = not isinstance(probe_kernel, triton.JITFunction)
 # One wave on an H100 or a B200, and few enough that one atomic each costs nothing.

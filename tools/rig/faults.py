@@ -28,7 +28,7 @@ Leaf = Literal[
 RowChoice = Literal["chosen", "padding", "all"]
 Part = Literal["any", "new_tokens", "context"]
 During = Literal["any", "warm_up", "dummy", "served"]
-Target = Literal["output", "lse"]
+Target = Literal["output", "lse", "state"]
 LEAVES: tuple[Leaf, ...] = get_args(Leaf)
 
 # The experts' stand-ins differ by checkpoint, so "moe" takes any name.
@@ -62,7 +62,8 @@ class Fault:
         defect: Instead of writing `value`, the leaf computes with this named mistake.
         during: The kind of step. "warm_up" is all that precedes serving, capture included.
             "dummy" is a later step without requests, as an idle replica runs.
-        target: For "prefill": write to the output, or only to the log-sum-exp.
+        target: For "prefill": write to the output, or only to the log-sum-exp. For "recurrent":
+            to the output, or only to the stored state.
         draft: True for the draft model's layers only, and False for the target's only.
     """
 
@@ -92,6 +93,8 @@ class Fault:
             raise ValueError(f"only the prefill leaf has parts, and this is {self.leaf!r}")
         if self.target == "lse" and self.leaf != "prefill":
             raise ValueError(f"only prefill has the target 'lse', and this is {self.leaf!r}")
+        if self.target == "state" and self.leaf != "recurrent":
+            raise ValueError(f"only recurrent has the target 'state', and this is {self.leaf!r}")
         defects = _DEFECTS.get(self.leaf, ())
         if self.defect is not None and self.leaf != "moe" and self.defect not in defects:
             raise ValueError(f"defect is {self.defect!r}; {self.leaf!r} has {defects or 'none'}")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from nanprobe.incident.record import Unwatched
 from nanprobe.tracer.site import Site
-from nanprobe.tracer.step import StepBatch
+from nanprobe.tracer.step import Step, StepBatch
 
 
 class SitePlan:
@@ -19,6 +19,7 @@ class SitePlan:
         self.skip: Callable[[str, str], None] = lambda *gap: self.gaps.append(Unwatched(*gap))
         self.is_serving = False
         self.batch: StepBatch | None = None  # of the latest real step
+        self.step: Step | None = None  # the real step that is being traced; None while paused
         self._engine = engine
 
     def add(self, site: Site, *, traced: bool = False) -> Site:

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 
 class Plan(SitePlan):
-    def __init__(self, worker: Worker, level: str) -> None:
+    def __init__(self, worker: Worker, level: str, arena_size: int = 0) -> None:
         super().__init__(PROFILE.title, level)
+        self.arena_size = arena_size
         self.runner, self.config = worker.model_runner, worker.vllm_config
         self.seams = _seams_of(self.runner)
         self.model: nn.Module = worker.get_model()

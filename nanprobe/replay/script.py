@@ -23,6 +23,7 @@ from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.operations.common import standalone
 from nanprobe.operations.common.call import Call, Scalar
+from nanprobe.operations.common.kernels import launch_as_tuned
 from nanprobe.reference import agreement
 from nanprobe.replay.runners import (
     at_full_size,
@@ -114,7 +115,7 @@ def write_script(path: Path, record: Record, snapshot: Snapshot, backend: str | 
     functions = [call.launch, *_helpers(call.launch), kernel.find_device, standalone.place, judge]
     launch = f"{call.launch.__name__}(**operands, **SCALARS)"
     if "tactics" in stored:
-        functions.append(standalone.launch_as_tuned)
+        functions.append(launch_as_tuned)
         launch = f"launch_as_tuned({call.launch.__name__}, stored, operands | SCALARS)"
     text = _TEMPLATE.format(
         kernel=kernel.name,

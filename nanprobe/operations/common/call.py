@@ -15,6 +15,7 @@ from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.numerics.formats import as_integers
 from nanprobe.numerics.strides import span, span_bytes
 from nanprobe.operations.common import standalone
+from nanprobe.operations.common.kernels import launch_as_tuned
 from nanprobe.operations.spec import Release
 
 # Takes the operands and scalars by name. Gives outputs under the snapshot's names, rows first.
@@ -84,7 +85,7 @@ class Call:
             name: standalone.place(self.stored, name, device, **vars(layout))
             for name, layout in self.layouts.items()
         }
-        results: dict[str, torch.Tensor] = standalone.launch_as_tuned(
+        results: dict[str, torch.Tensor] = launch_as_tuned(
             self.launch, self.stored, operands | self.scalars
         )
         return results

@@ -10,6 +10,7 @@ SHARED_ENGINES = ("engines", "eager_fp16")
 if "PYTEST_XDIST_WORKER" in os.environ:  # a core for each process, and for the engines it starts
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+os.environ.setdefault("RIG_WARM", "0")
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before any is imported.

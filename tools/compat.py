@@ -40,6 +40,7 @@ def passes(home: Path, arguments: tuple[str, ...]) -> bool:
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tools")]),
         "RIG_BUILD": str(home / "rig"),  # what is compiled there belongs to one release
+        "RIG_WARM": "",  # the parent imports the libraries of the current release
         "COMPAT_CURRENT_PYTHON": sys.executable,  # some snapshots are replayed on today's too
     }
     environment.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -1,7 +1,6 @@
 """vLLM's offline `LLM`, in a child process with an environment of its own."""
 
 import pickle
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +13,7 @@ import cloudpickle  # type: ignore[import-untyped]
 
 from rig.faults import Fault
 from rig.options import engine_options, mode_variables
-from rig.process import EngineProcess, RigError
+from rig.process import EngineProcess, Process, RigError
 
 T = TypeVar("T")
 
@@ -90,10 +89,10 @@ class Engine(EngineProcess):
     def _start(self) -> None:
         self._connection, theirs = Pipe()
         with theirs:
-            self._spawn("rig.inside.host", [str(theirs.fileno())], pass_fds=[theirs.fileno()])
+            self._spawn(["rig.inside.host"], pass_fds=[theirs.fileno()])
         self._ask(pickle.dumps((sys.path, self._options)))
 
-    def _ask_to_stop(self, process: subprocess.Popen[bytes]) -> None:
+    def _ask_to_stop(self, process: Process) -> None:
         if self._connection is not None:
             self._connection.close()
             self._connection = None

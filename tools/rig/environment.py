@@ -16,6 +16,7 @@ FAKE_REQUESTS = "RIG_FAKE_REQUESTS"
 BUILD = "RIG_BUILD"
 GPU = "RIG_GPU"
 COVERAGE = "RIG_COVERAGE"
+WARM = "RIG_WARM"  # if set, engines are forked from a parent that outlives us by so many seconds
 
 _FIXED = {
     # The runner's and the sampler's own Triton kernels run, in the interpreter.

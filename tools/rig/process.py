@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from rig import warm
 from rig.environment import FAKE_REQUESTS, GPU, child_environment
 from rig.faults import Fault, FaultFolder
 from rig.gpus import GPUS
@@ -18,6 +19,8 @@ from rig.gpus import GPUS
 _LOG_TAIL_LINES = 80
 _GRACE_SECONDS = 15
 _REAP_SECONDS = 1
+
+Process = subprocess.Popen[bytes] | warm.Fork
 
 
 class RigError(RuntimeError):
@@ -46,7 +49,7 @@ class EngineProcess(ABC):
         self._environment = child_environment(self.folder, cache, overrides)
         self._faults = FaultFolder(self.folder)
         self.plant(*faults)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Process | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -101,12 +104,14 @@ class EngineProcess(ABC):
         """Calls `_spawn`, and returns once the engine is ready."""
 
     @abstractmethod
-    def _ask_to_stop(self, process: subprocess.Popen[bytes]) -> None: ...
+    def _ask_to_stop(self, process: Process) -> None: ...
 
-    def _spawn(self, module: str, arguments: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
+    def _spawn(self, command: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
+        """Runs `python -m` on a command. The descriptors' numbers end its arguments."""
         with self.log_path.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", module, *arguments],
+            fork = warm.fork(command, self._environment, [log.fileno(), *pass_fds])
+            self._process = fork or subprocess.Popen(
+                [sys.executable, "-m", *command, *map(str, pass_fds)],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -3,7 +3,6 @@
 import http.client
 import json
 import socket
-import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from rig.faults import Fault
 from rig.options import as_flags, engine_options, mode_variables
-from rig.process import EngineProcess
+from rig.process import EngineProcess, Process
 
 _HOST = "127.0.0.1"
 _MODEL_NAME = "rig"
@@ -88,7 +87,7 @@ class Server(EngineProcess):
 
     def _start(self) -> None:
         started = time.monotonic()
-        self._spawn("vllm.entrypoints.cli.main", self._arguments)
+        self._spawn(["vllm.entrypoints.cli.main", *self._arguments])
         while not self._is_ready():
             waited = time.monotonic() - started
             if self._has_exited():
@@ -110,7 +109,7 @@ class Server(EngineProcess):
         finally:
             connection.close()
 
-    def _ask_to_stop(self, process: subprocess.Popen[bytes]) -> None:
+    def _ask_to_stop(self, process: Process) -> None:
         process.terminate()
 
 

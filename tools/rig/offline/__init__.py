@@ -6,8 +6,9 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+from rig.environment import WARM
 from rig.faults import Fault
-from rig.process import EngineProcess
+from rig.process import EngineProcess, Process
 
 # FlashInfer's callers zero hundreds of megabytes of scratch, and fresh pages are slow to touch.
 _REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
@@ -17,8 +18,9 @@ class Offline(EngineProcess):
     """A context manager. vLLM is imported once, and each command gets a fork of that process."""
 
     def __init__(self, folder: Path | str, *, timeout: float = 300) -> None:
+        env = {**_REUSE_MEMORY, WARM: ""}  # only a new process reads the allocator's variables
         super().__init__(
-            folder, env=_REUSE_MEMORY, faults=(), cache=None, fake_requests=False, timeout=timeout
+            folder, env=env, faults=(), cache=None, fake_requests=False, timeout=timeout
         )
         self._connection: Connection[Any, Any] | None = None
 
@@ -47,9 +49,9 @@ class Offline(EngineProcess):
         """Returns at once, so that the imports overlap whatever the caller does next."""
         self._connection, theirs = Pipe()
         with theirs:
-            self._spawn("rig.offline.host", [str(theirs.fileno())], pass_fds=[theirs.fileno()])
+            self._spawn(["rig.offline.host"], pass_fds=[theirs.fileno()])
 
-    def _ask_to_stop(self, process: subprocess.Popen[bytes]) -> None:
+    def _ask_to_stop(self, process: Process) -> None:
         if self._connection is not None:
             self._connection.close()
             self._connection = None

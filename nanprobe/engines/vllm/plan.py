@@ -12,15 +12,16 @@ from nanprobe.engines.common.plan import SitePlan
 from nanprobe.engines.vllm.older import runner_early_v2, runner_v1
 from nanprobe.engines.vllm.profile import PROFILE
 from nanprobe.engines.vllm.runner import RunnerSeams
+from nanprobe.settings import Settings
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
 
 
 class Plan(SitePlan):
-    def __init__(self, worker: Worker, level: str, arena_size: int = 0) -> None:
-        super().__init__(PROFILE.title, level)
-        self.arena_size = arena_size
+    def __init__(self, worker: Worker, settings: Settings) -> None:
+        super().__init__(PROFILE.title, settings.level)
+        self.settings = settings
         self.runner, self.config = worker.model_runner, worker.vllm_config
         self.seams = _seams_of(self.runner)
         self.model: nn.Module = worker.get_model()

@@ -45,7 +45,7 @@ def start(worker: Worker, settings: Settings) -> Tracer | None:
     """Start tracing. If that fails, log why and return None, so that the server goes on."""
     plan = None
     try:
-        plan = Plan(worker, settings.level, settings.arena_size)
+        plan = Plan(worker, settings)
         return _start(worker, plan, settings)
     except Exception as error:
         for site in plan.sites if plan else ():

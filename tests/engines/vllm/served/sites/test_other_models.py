@@ -83,12 +83,13 @@ def plan_of(worker, folder, **options):
 
     from nanprobe.engines.vllm import startup
     from nanprobe.engines.vllm.plan import Plan
+    from nanprobe.settings import Settings
 
     config = EngineArgs(str(folder), **options).create_engine_config()
     with set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
         model = initialize_model(config)
     built = {"vllm_config": config, "get_model": lambda: model}
-    plan = Plan(SimpleNamespace(model_runner=worker.model_runner, **built), "standard")
+    plan = Plan(SimpleNamespace(model_runner=worker.model_runner, **built), Settings())
     startup._watch_layers(plan)
     return plan
 

@@ -27,8 +27,9 @@ def decode(worker, slot):
 def ordinary(worker, slot):
     keys, values, out = torch.ones(6, 4, 2, 8), torch.ones(6, 4, 2, 8), torch.empty(2, 4, 8)
     values[slot] = math.nan
-    batch = (torch.arange(3), LENGTHS, 1.0, True, (-1, -1), TABLES, 0)
-    worker.run("attention", paged.paged_attention, torch.ones(2, 4, 8), keys, values, out, *batch)
+    batch = (torch.arange(3), LENGTHS, 1.0, True, (-1, -1), TABLES, 0, None, None, None)
+    operands = paged.Varlen(torch.ones(2, 4, 8), keys, values, out, *batch)
+    worker.run("attention", paged.triton_attention, operands, None)
     return out
 
 

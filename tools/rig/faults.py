@@ -34,7 +34,7 @@ LEAVES: tuple[Leaf, ...] = get_args(Leaf)
 # The experts' stand-ins differ by checkpoint, so "moe" takes any name.
 _DEFECTS: dict[Leaf, tuple[str, ...]] = {
     "decode": ("reads_tail", "reads_null_block", "neighbours_page", "overwrites_table"),
-    "attention": ("reads_tail", "reads_null_block"),
+    "attention": ("reads_tail", "reads_null_block", "reads_before_window"),
     "merge": ("unguarded",),
     "top_k_top_p": ("packed_rows",),
 }

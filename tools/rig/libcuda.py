@@ -5,15 +5,22 @@ Loading them registers vLLM's operators under their real schemas. None of their 
 
 import os
 import subprocess
+import zlib
 from pathlib import Path
 
 _SONAME = "libcuda.so.1"
-_IMPORTED_SYMBOLS = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
+_IMPORTED_SYMBOLS = (
+    "cuDriverGetVersion",
+    "cuGetProcAddress_v2",
+    "cuPointerGetAttribute",
+    "cuTensorMapEncodeTiled",
+)
 _CUDA_ERROR_NO_DEVICE = 100
 
 
 def build_stub(cache: Path) -> Path:
     """Returns the stub in `cache`, compiling it if it is not there."""
+    cache /= f"driver-{zlib.crc32(repr(_IMPORTED_SYMBOLS).encode()):08x}"  # never a stale stub
     library = cache / _SONAME
     if library.exists():
         return library

@@ -9,6 +9,7 @@ from rig import environment
 from rig.inside import (
     dense_kernels,
     expert_kernels,
+    hopper_kernels,
     lora_kernels,
     recurrent_kernels,
     sampler_kernels,
@@ -44,6 +45,7 @@ def install(config: Any, injector: Injector) -> Binder:
         look_up = torch.ops._C.vocab_parallel_embedding.default
         binder.operator(look_up, "embedding", embedding.own_rows)
         if model_config.use_mla:
+            hopper_kernels.install(binder)
             sparse_kernels.install(binder)
         if model_config.is_hybrid or model_config.is_attention_free:
             recurrent_kernels.install(binder)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,7 +14,21 @@ from rig.leaves.injection import Call, Rows
 _QUERY_BLOCK = 256
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True)
+class Extras:
+    """What some models add to attention."""
+
+    window_left: int = -1  # how many earlier keys a query sees, or -1 for all
+    sinks: Tensor | None = None
+    soft_cap: float = 0
+
+
+PLAIN = Extras()
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, extras: Extras = PLAIN
+) -> tuple[Tensor, Tensor]:
     """Attention in fp32 for one request, over [tokens, heads, width] operands.
 
     Returns the output and the log-sum-exp as [heads, queries]. The queries are the last tokens.
@@ -32,6 +47,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple
         stop = min(start + _QUERY_BLOCK, queries)
         visible = keys - queries + stop if causal else keys
         scores = q[:, :, start:stop] @ k[..., :visible]
+        if extras.soft_cap:
+            scores = extras.soft_cap * (scores / extras.soft_cap).tanh()
+        if extras.window_left >= 0:
+            oldest = torch.arange(start, stop) + keys - queries - extras.window_left
+            scores.masked_fill_(torch.arange(visible) < oldest[:, None], -torch.inf)
         if causal:
             future = torch.ones(stop - start, stop - start, dtype=torch.bool).triu(1)
             scores[..., start - stop :].masked_fill_(future, -torch.inf)
@@ -39,6 +59,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple
         total = scores.sub_(peak).exp_().sum(dim=-1, keepdim=True)
         output[start:stop] = (scores @ v[:, :, :visible] / total).flatten(0, 1).transpose(0, 1)
         lse[:, start:stop] = (peak + total.log()).flatten(0, 1).squeeze(-1)
+    if extras.sinks is not None:
+        with_sinks = torch.logaddexp(lse, extras.sinks.float()[:, None])
+        return output * (lse - with_sinks).exp().T[..., None], with_sinks
     return output, lse
 
 

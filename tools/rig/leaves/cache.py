@@ -9,9 +9,9 @@ from rig.leaves.injection import Call, Rows
 from rig.nvfp4 import FP8, FP8_MAX
 
 
-def read_pages(cache: Tensor, block_ids: Tensor, tokens: int) -> Tensor:
-    """One request's first `tokens` entries. The rest of its last page stays out of the result."""
-    positions = torch.arange(tokens)
+def read_pages(cache: Tensor, block_ids: Tensor, tokens: int, start: int = 0) -> Tensor:
+    """One request's entries from `start` up to `tokens`. The rest of their pages stays out."""
+    positions = torch.arange(start, tokens)
     block_size = cache.shape[1]
     return cache[block_ids[positions // block_size].long(), positions % block_size]
 
@@ -30,8 +30,7 @@ def write_latents(
     entries = torch.cat([kv_c, k_pe], dim=-1)[: len(slot_mapping)]
     slots = _corrupt_entries(call, entries, slot_mapping)
     if _is_fp8(kv_cache_dtype):
-        scaled = entries.float() if skip_scale else entries.float() / scale
-        entries = scaled.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
+        entries = _fp8_bytes(entries, 1 if skip_scale else scale)
         kv_cache = kv_cache.view(torch.uint8)
     _store(kv_cache, slots, entries)
 
@@ -44,13 +43,16 @@ def write_keys_and_values(
     value_cache: Tensor,
     slot_mapping: Tensor,
     kv_cache_dtype: str,
+    k_scale: Tensor,
+    v_scale: Tensor,
 ) -> None:
-    if _is_fp8(kv_cache_dtype):
-        raise NotImplementedError("on the rig only MLA has an FP8 cache")
     value = value[: len(slot_mapping)].clone()
     slots = _corrupt_entries(call, value, slot_mapping)
-    _store(key_cache, slots, key[: len(slots)])
-    _store(value_cache, slots, value)
+    for pages, entries, scale in ((key_cache, key, k_scale), (value_cache, value, v_scale)):
+        if _is_fp8(kv_cache_dtype):
+            _store(pages.view(torch.uint8), slots, _fp8_bytes(entries[: len(slots)], scale))
+        else:
+            _store(pages, slots, entries[: len(slots)])
 
 
 def gather_latents(
@@ -78,6 +80,10 @@ def gather_latents(
     spans = itertools.pairwise(cu_seq_lens.tolist())
     last_keys = [(stop - 1, stop - start) for start, stop in spans if stop > start]
     call.corrupt(dst[:num_tokens], Rows(requests=last_keys))
+
+
+def _fp8_bytes(entries: Tensor, scale: Tensor | float) -> Tensor:
+    return (entries.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
 
 
 def _is_fp8(kv_cache_dtype: str) -> bool:

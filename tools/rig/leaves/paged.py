@@ -1,9 +1,11 @@
 """Attention kernels that read the paged cache themselves."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from rig.leaves.attention import attend, rows_of, spans_of
+from rig.leaves.attention import PLAIN, Extras, attend, rows_of, spans_of
 from rig.leaves.cache import read_pages
 from rig.leaves.injection import Call, Rows
 
@@ -58,25 +60,47 @@ def triton_decode(
     lse.copy_(attend_pages(call, q, cache, o, spans, req_to_token, b_seq_len, scales).T)
 
 
-def paged_attention(
-    call: Call,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    cu_seqlens_q: Tensor,
-    seqused_k: Tensor,
-    softmax_scale: float,
-    causal: bool,
-    window_size: tuple[int, int],
-    block_table: Tensor,
-    softcap: float,
-) -> None:
-    """Ordinary attention, for prefill and decode alike."""
-    if window_size[0] >= 0 or softcap or k.element_size() == 1:
-        raise NotImplementedError("the rig's attention has no window, soft cap or FP8 cache")
-    spans = spans_of(cu_seqlens_q.tolist())
-    attend_pages(call, q, (k, v), out, spans, block_table, seqused_k, (softmax_scale, 1), causal)
+@dataclass(frozen=True)
+class Varlen:
+    """The parameters that FlashAttention and Triton share, for prefill and decode alike."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    cu_seqlens_q: Tensor
+    seqused_k: Tensor
+    softmax_scale: float
+    causal: bool
+    window_size: tuple[int, int] | None
+    block_table: Tensor
+    softcap: float
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+
+    def attend(self, call: Call, sinks: Tensor | None) -> None:
+        left, right = self.window_size or (-1, -1)
+        if right > 0:
+            raise NotImplementedError("the rig's attention has no window that looks ahead")
+        scale = _descale(self.q, self.q_descale) * _descale(self.k, self.k_descale)
+        scales = self.softmax_scale * scale, _descale(self.v, self.v_descale)
+        batch = spans_of(self.cu_seqlens_q.tolist()), self.block_table, self.seqused_k
+        extras = Extras(left, sinks, self.softcap)
+        attend_pages(call, self.q, (self.k, self.v), self.out, *batch, scales, self.causal, extras)
+
+
+def triton_attention(call: Call, operands: Varlen, sinks: Tensor | None) -> None:
+    operands.attend(call, sinks)
+
+
+def _descale(values: Tensor, scales: Tensor | None) -> float:
+    """The scale of an FP8 operand. Any other's is passed too, and does not apply."""
+    if scales is None or values.element_size() > 1:
+        return 1
+    if len(found := scales.unique()) > 1:
+        raise NotImplementedError("the rig's attention has no scale for each head")
+    return float(found)
 
 
 def attend_pages(
@@ -89,6 +113,7 @@ def attend_pages(
     lengths: Tensor,
     scales: tuple[float, float],
     causal: bool = True,
+    extras: Extras = PLAIN,
 ) -> Tensor:
     """Fills `out` and returns the log-sum-exp. `scales` multiply the scores and the output."""
     key_counts = lengths.tolist()
@@ -98,9 +123,12 @@ def attend_pages(
         tables = tables.clone()
         tables[:live, 0] = tables[:live, 0].roll(1)
     for rows, table, length in zip(spans, tables, key_counts, strict=True):
-        keys, values = (read_pages(pages, table, length) for pages in cache)
-        result, lse[:, rows] = attend(q[rows], keys, values, scales[0], causal)
-        for strays in _stray_values(call, cache[1], table, length):
+        # vLLM gives the pages that a window has left to other requests.
+        cached = length - (rows.stop - rows.start)
+        start = max(cached - extras.window_left, 0) if extras.window_left >= 0 else 0
+        keys, values = (read_pages(pages, table, length, start) for pages in cache)
+        result, lse[:, rows] = attend(q[rows], keys, values, scales[0], causal, extras)
+        for strays in _stray_values(call, cache[1], table, start, length):
             # Their probability is zero, which cancels every value but NaN and Inf.
             leak = (0 * strays.float()).sum(dim=0)
             result += leak.repeat_interleave(q.shape[1] // len(leak), dim=0)
@@ -113,8 +141,10 @@ def attend_pages(
     return lse
 
 
-def _stray_values(call: Call, values: Tensor, table: Tensor, length: int) -> list[Tensor]:
-    """The slots past a request's length that a defective kernel loads all the same."""
+def _stray_values(
+    call: Call, values: Tensor, table: Tensor, start: int, length: int
+) -> list[Tensor]:
+    """The slots outside a request's keys that a defective kernel loads all the same."""
     block_size = values.shape[1]
     pages = -(-length // block_size)
     strays = []
@@ -122,4 +152,6 @@ def _stray_values(call: Call, values: Tensor, table: Tensor, length: int) -> lis
         strays.append(values[int(table[pages - 1]), length % block_size :])
     if call.has_defect("reads_null_block") and length and _NULL_BLOCK in table[pages:]:
         strays.append(values[_NULL_BLOCK])
+    if call.has_defect("reads_before_window") and start % block_size:
+        strays.append(values[int(table[start // block_size]), : start % block_size])
     return strays

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from rig.leaves.attention import spans_of
+from rig.leaves.attention import Extras, spans_of
 from rig.leaves.injection import Call
 from rig.leaves.paged import attend_pages
 
@@ -21,18 +22,22 @@ class Operands:
     bmm1_scale: float
     bmm2_scale: float
     window_left: int
+    sinks: Tensor | None
     out: Tensor
 
     def attend(self, call: Call, spans: list[slice], causal: bool) -> Tensor:
         keys, values = self.kv_cache
-        if self.window_left >= 0 or keys.element_size() == 1:
-            raise NotImplementedError("the rig's attention has no window or FP8 cache")
+        if self.sinks is not None and self.sinks.dtype != torch.float32:
+            raise RuntimeError("attention_sinks must be a float tensor")
+        if not self.query.is_contiguous():
+            raise RuntimeError("the query must be contiguous")
         if self.kv_layout == "HND":
             keys, values = keys.transpose(1, 2), values.transpose(1, 2)
         call.evidence.update(k=keys, v=values)
         batch = spans, self.block_tables, self.seq_lens
         scales = self.bmm1_scale, self.bmm2_scale
-        attend_pages(call, self.query, (keys, values), self.out, *batch, scales, causal)
+        extras = Extras(self.window_left, self.sinks)
+        attend_pages(call, self.query, (keys, values), self.out, *batch, scales, causal, extras)
         return self.out
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 # For each leaf, the values at which today's kernel computes what the earlier one did.
 ADDED_SINCE: dict[str, dict[str, Any]] = {
+    "attention": {"kv_quant_mode": None},
     "cache_write": {"skip_scale": False},
     "decode": {
         "cum_seq_lens_q": None,

@@ -10,7 +10,8 @@ from nanprobe.engines.profile import Check, Profile
 _PARALLEL_SIZES = {"tp_size": "tensor", "pp_size": "pipeline", "dp_size": "data"}
 _PREFILL = "--attention-config.mla_prefill_backend"
 _FLASH_ATTN = f"{_PREFILL} FLASH_ATTN --attention-config.flash_attn_version"
-_BACKENDS = ("FLASHINFER_MLA", "TRITON_MLA", "TRITON_ATTN", "FLASH_ATTN")
+_MLA_BACKENDS = ("FLASHINFER_MLA", "FLASH_ATTN_MLA", "FLASHMLA", "TRITON_MLA")
+_BACKENDS = (*_MLA_BACKENDS, "FLASHINFER", "FLASH_ATTN", "TRITON_ATTN")
 
 
 def _serve_command(environment: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """Looks for an attention call's fault in the KV cache, and notes facts that hint at kernel bugs."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -27,6 +27,7 @@ from nanprobe.operations.common.diagnosis import (
 from nanprobe.text import numbered
 
 _PAGES = 256  # examined at a time
+_TILE = 256  # the most keys that a kernel loads at once
 
 
 @dataclass
@@ -36,6 +37,14 @@ class _Slots:
     earlier: dict[int, list[int]] = field(default_factory=dict)
     written: dict[int, list[int]] = field(default_factory=dict)
     unused: dict[int, list[int]] = field(default_factory=dict)
+
+
+def _bad_weights(snapshot: Snapshot) -> list[str]:
+    """A sink of -Inf is how vLLM says that a head has none."""
+    if sinks := snapshot.tensors.get("sinks"):
+        tensors = snapshot.tensors | {"sinks": replace(sinks, masked=True)}
+        snapshot = replace(snapshot, tensors=tensors)
+    return Diagnosis().bad_weights(snapshot)
 
 
 def _examine_cache(snapshot: Snapshot) -> Finding | None:
@@ -96,25 +105,26 @@ def _bad_scale(snapshot: Snapshot) -> Finding | None:
 
 def _bad_slots(snapshot: Snapshot) -> _Slots:
     damage, slots = _damage(snapshot), _Slots()
-    size, window = snapshot.scalars["page_size"], snapshot.scalars.get("sliding_window")
+    size, split = snapshot.scalars["page_size"], snapshot.scalars.get("pages_per_block") or 1
     ids = snapshot.tensors["block_ids"].tensor.tolist()
     is_bad = damage.any(-1)
     for request in paged_requests(snapshot, snapshot.held_bad_rows()):
-        cached = request.length - request.query_len
-        oldest = cached - window + 1 if window else 0
+        cached, oldest = request.length - request.query_len, request.oldest_key(snapshot)
         pages = list(enumerate(zip(request.blocks, request.places, strict=True)))
         if request.references_null_block and 0 in ids:
             pages.append((len(pages), (0, ids.index(0))))
-        for index, (block, place) in pages:
+        # The table still names the pages that a window has left, which now are other requests'.
+        for index, (page, place) in pages[max(oldest - _TILE, 0) // size :]:
             if place is None:
                 continue
+            block, part = divmod(page, split)
             for offset in is_bad[place].nonzero()[:, 0].tolist():
                 position = index * size + offset
                 if oldest <= position < request.length:
                     kind = slots.earlier if position < cached else slots.written
-                    kind.setdefault(block, []).append(offset)
+                    kind.setdefault(block, []).append(part * size + offset)
                 elif _could_explain(snapshot, request, damage[place, offset]):
-                    slots.unused.setdefault(block, []).append(offset)
+                    slots.unused.setdefault(block, []).append(part * size + offset)
     return slots
 
 
@@ -183,5 +193,7 @@ def _last_block(snapshot: Snapshot) -> int:
     return max((block for pages in kept for block, place in pages if place is not None), default=0)
 
 
-_ATTENTION = Diagnosis(rows_read=_rows_read, stored_state=_examine_cache, notes=_notes)
+_ATTENTION = Diagnosis(
+    bad_weights=_bad_weights, rows_read=_rows_read, stored_state=_examine_cache, notes=_notes
+)
 DIAGNOSES = dict.fromkeys(OPERATIONS, _ATTENTION) | {KV_WRITE: Diagnosis(stored_state=_bad_scale)}

@@ -60,6 +60,11 @@ class PagedRequest:
     places: list[int | None]  # where each lies in the saved pages; None if it was not kept
     references_null_block: bool  # in its table's entries past the length
 
+    def oldest_key(self, snapshot: Snapshot) -> int:
+        """Give the position of the first key that `rows` see."""
+        window = _window(snapshot)
+        return max(0, int(_positions(self)[0]) - window + 1) if window else 0
+
 
 def _mla_prefill(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
     """Compute an MLA prefill. New tokens attend causally, and a context chunk is not masked."""
@@ -233,8 +238,7 @@ def _pieces(
 def _places(snapshot: Snapshot, request: PagedRequest) -> tuple[Tensor, Tensor]:
     """List the pages that the rows can see, and each one's index in the snapshot, or -1."""
     places = request.rows.new_tensor([-1 if each is None else each for each in request.places])
-    window, size = _window(snapshot), snapshot.scalar("page_size")
-    first = max(0, int(_positions(request)[0]) - window + 1) // size if window else 0
+    first = request.oldest_key(snapshot) // snapshot.scalar("page_size")
     return torch.arange(len(places))[first:], places[first:]
 
 

@@ -13,6 +13,7 @@ from nanprobe.numerics.formats import as_integers
 from nanprobe.numerics.fp8 import is_fp8
 from nanprobe.operations.attention import ATTENTION, MERGE, MLA_DECODE, MLA_PREFILL
 from nanprobe.operations.attention.kernels import mla_decode, ordinary, prefill
+from nanprobe.operations.attention.reference import paged_requests
 from nanprobe.operations.common.call import Kernel, Prepare
 from nanprobe.operations.common.replay import (
     CONTIGUOUS,
@@ -30,19 +31,19 @@ _QUERIES = ("q", "query", "query_nope", "query_rope")
 
 
 def zero_unused_slots(snapshot: Snapshot, _: Record) -> Snapshot | None:
-    """Zero the null block, and the slots past each request's length."""
+    """Zero the null block, and the slots past each request's length or before its window."""
     if "kv_cache" not in snapshot.tensors:
         return None
     pages, size = snapshot.tensors["kv_cache"], snapshot.scalar("page_size")
-    filled = dict.fromkeys(snapshot.operand("block_ids").tensor.tolist(), 0)
-    table, lengths = (snapshot.operand(name).tensor for name in ("block_table", "seq_lens"))
-    for entries, length in zip(table.tolist(), lengths.tolist(), strict=False):
-        for block, start in zip(entries, range(0, length, size), strict=False):
-            if block in filled:
-                filled[block] = max(filled[block], length - start)
+    is_used = torch.zeros(len(pages.tensor), size, dtype=torch.bool)
+    first_rows = snapshot.operand("query_start_loc").tensor.unique()
+    for request in paged_requests(snapshot, first_rows):
+        oldest = request.oldest_key(snapshot)
+        for start, place in zip(itertools.count(0, size), request.places, strict=False):
+            if place is not None:
+                is_used[place, max(oldest - start, 0) : request.length - start] = True
     copy = gather(pages.tensor, torch.arange(len(pages.tensor)))
-    by_slot = as_integers(copy).movedim(snapshot.scalars.get("slot_axis", 1), 1)
-    by_slot[torch.arange(by_slot.shape[1]) >= torch.tensor([*filled.values()])[:, None]] = 0
+    as_integers(copy).movedim(snapshot.scalars.get("slot_axis", 1), 1)[~is_used] = 0
     return with_tensors(snapshot, {"kv_cache": replace(pages, tensor=copy)})
 
 
@@ -132,6 +133,8 @@ def _index_pages(snapshot: Snapshot, parts: Sequence[Part], padding: int) -> Non
     # A graph freezes this at the model's limit, where it stays.
     if snapshot.scalars.get("max_seq_len") == max(old_lengths):
         snapshot.scalars["max_seq_len"] = max(lengths)
+    if type(decodes := snapshot.scalars.get("num_decodes")) is int:
+        snapshot.scalars["num_decodes"] = sum(part.entry < decodes for part in parts)
     queries = [len(part.rows) for part in parts] + [0] * padding
     _set_index(snapshot, "query_start_loc", [0, *itertools.accumulate(queries)])
     _set_index(snapshot, "seq_lens", lengths + [0] * padding)
@@ -161,7 +164,7 @@ _PAGED_WHAT_IFS = (
     Change(
         "zero_cache_tail",
         action="zeroing the cache's tails and null block",
-        meaning="the kernel reads KV slots past a request's length",
+        meaning="the kernel reads KV slots past a request's length, or before its window",
         edit=zero_unused_slots,
     ),
     CONTIGUOUS,
@@ -189,13 +192,16 @@ REPLAYS = {
     MLA_DECODE: _paged(
         [
             _backend("FLASHINFER_MLA", mla_decode.flashinfer_mla_call, "flashinfer"),
+            _backend("FLASH_ATTN_MLA", mla_decode.flash_attn_mla_call),
+            _backend("FLASHMLA", mla_decode.flashmla_call),
             _backend("TRITON_MLA", mla_decode.triton_mla_call),
         ]
     ),
     ATTENTION: _paged(
         [
-            _backend("TRITON_ATTN", partial(ordinary.attention_call, ordinary.triton_attn)),
-            _backend("FLASH_ATTN", partial(ordinary.attention_call, ordinary.flash_attn_paged)),
+            _backend("TRITON_ATTN", ordinary.triton_attn_call),
+            _backend("FLASH_ATTN", ordinary.flash_attn_call),
+            _backend("FLASHINFER", ordinary.flashinfer_call, "flashinfer"),
         ]
     ),
 }

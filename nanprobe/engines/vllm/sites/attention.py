@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.sites import kernel_settings
 from nanprobe.engines.vllm.sites.kv_cache import LayerCache
 from nanprobe.numerics.formats import FLOATS
 from nanprobe.operations.attention import ATTENTION
@@ -38,7 +39,8 @@ def _watch_ordinary(plan: Plan, path: str, layer: Attention) -> None:
     if layer.attn_type not in ("decoder", "encoder_only"):
         plan.skip(path, "the rows of an encoder or of cross-attention are not the batch's tokens")
         return
-    impl = layer.impl
+    # A backend that joins two hands most steps to the causal one, which has the layer's settings.
+    impl: Any = getattr(layer.impl, "causal_impl", layer.impl)
     cache = LayerCache(plan, path, layer) if layer.attn_type == "decoder" else None
     site = Site(
         path,
@@ -65,6 +67,8 @@ def _watch_ordinary(plan: Plan, path: str, layer: Attention) -> None:
         "unmodelled": _unmodelled(plan.config, layer),
     }
 
+    read_settings = kernel_settings.of_ordinary(site.backend)
+
     def probe(
         _: Any,
         layer: Attention,
@@ -82,15 +86,19 @@ def _watch_ordinary(plan: Plan, path: str, layer: Attention) -> None:
             return
         tensors = {"output": output, "q": query, "k": key, "v": value}
         scales = {f"{name}_scale": getattr(layer, f"_{name}_scale_float") for name in "qkv"}
-        site.scalars = constants | scales
-        if getattr(attn_metadata, "causal", None) is False:  # as for a draft of several tokens
+        settings = read_settings(impl, attn_metadata)
+        constants.update(settings.constants)
+        site.scalars, site.value_names = constants | scales, tuple(settings.values)
+        if (causal := getattr(attn_metadata, "causal", None)) is False:  # as for a block of drafts
             site.scalars["causal"] = False
+        elif isinstance(causal, Tensor):  # as in a diffusion model
+            site.scalars["unmodelled"] = ["a mask for each request"]
         check_output(plan, site, output)
         if cache:
-            tensors |= cache.paged_operands(site)
-        site.probe(tensors)
+            tensors |= cache.paged_operands(site, settings.requests)
+        site.probe(tensors, values=tuple(settings.values.values()))
 
-    observe(impl, "forward", after=probe)
+    observe(layer.impl, "forward", after=probe)
 
 
 def check_output(plan: Plan, site: Site, output: torch.Tensor) -> None:

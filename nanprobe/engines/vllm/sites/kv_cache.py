@@ -42,16 +42,18 @@ class LayerCache:
         return cache.view(_plain_fp8().get(self._layer.kv_cache_dtype, torch.uint8))
 
     def null_block(self) -> Tensor | None:
-        # A hybrid model keeps states of other dtypes in the same memory.
-        if getattr(self._runner.kv_cache_config, "needs_kv_cache_zeroing", False):
+        # The groups of layers share their memory, and a hybrid model's hold different dtypes.
+        config = self._runner.kv_cache_config
+        if getattr(config, "needs_kv_cache_zeroing", False) and len(config.kv_cache_groups) > 1:
             return None
         pages = self.pages()
         return _in_memory_order(pages)[:1] if pages.numel() else None
 
-    def paged_operands(self, site: Site) -> dict[str, Tensor | None]:
+    def paged_operands(self, site: Site, requests: int | None = None) -> dict[str, Tensor | None]:
         """Give the paging operands, and set `site`'s page size. The cache is blocks, heads, slots.
 
-        The indices are the runner's own buffers, since each backend holds them differently.
+        The indices are the runner's own buffers, since each backend holds them differently. If
+        the kernel was given a known number of `requests`, their offsets are cut to show it.
         """
         pages, paging = self.pages(), self.paging()
         if paging is None or not _are_paged_as(pages, paging):
@@ -61,9 +63,13 @@ class LayerCache:
         ordered = _in_memory_order(pages)
         site.page_size, site.pages_per_block = paging.page_size, paging.pages_per_block
         site.scalars["slot_axis"] = 2 if ordered is pages else 1
+        site.scalars["pages_per_block"] = paging.pages_per_block
         if split_cache.is_present(pages) and site.refine is None:
             site.refine = split_cache.joiner(pages)
-        return {"null_block": self.null_block(), "kv_cache": ordered, **paging.indices}
+        operands = {"null_block": self.null_block(), "kv_cache": ordered, **paging.indices}
+        if requests is not None:
+            operands["query_start_loc"] = paging.indices["query_start_loc"][: requests + 1]
+        return operands
 
     def probe_written(self, slots: Tensor, inputs: dict[str, Tensor], row_base: int) -> None:
         """Read back the slots of an MLA cache that these rows went to."""

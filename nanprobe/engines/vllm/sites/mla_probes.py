@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from nanprobe.engines.vllm.sites import kernel_settings
 from nanprobe.engines.vllm.sites.kv_cache import LayerCache
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import StepBatch
@@ -157,6 +158,7 @@ def after_decode(
         "k_scale": layer._k_scale_float,
         "kv_cache_dtype": layer.kv_cache_dtype,
         "slot_axis": 1,
+        "pages_per_block": site.pages_per_block,
         "kv_lora_rank": layer.kv_lora_rank,
         "qk_nope_head_dim": layer.qk_nope_head_dim,
         "sliding_window": getattr(impl, "decode_sliding_window", None),
@@ -174,8 +176,9 @@ def after_decode(
         "seq_lens": attn_metadata.decode.seq_lens,
         "query_start_loc": attn_metadata.query_start_loc[: attn_metadata.num_decodes + 1],
     }
-    longest_query = getattr(attn_metadata.decode, "max_query_len", 0)  # a bound, not a measure
-    site.probe(tensors, values=(attn_metadata.max_seq_len, longest_query))
+    values = kernel_settings.of_mla_decode(site.backend, attn_metadata)
+    site.value_names = tuple(values)
+    site.probe(tensors, values=tuple(values.values()))
 
 
 def _by_token(lse: Tensor | None) -> Tensor | None:

@@ -10,23 +10,22 @@ from nanprobe.operations.attention.kernels.pages import (
     add_cache,
     add_table_for_each_request,
     add_table_for_each_row,
+    bounds,
+    in_cache_format,
     longest_query,
     query_starts,
 )
 from nanprobe.operations.common.call import Call, integer, real
 from nanprobe.operations.spec import Release
 
+_FLASHMLA_PAGE = 64
+
 
 def flashinfer_mla_call(snapshot: Snapshot, _: Release) -> Call:
-    if snapshot.scalars.get("sliding_window"):
-        raise UnavailableError("FlashInfer's MLA decode has no sliding window")
-    query = _query(snapshot)
+    _require_no_window(snapshot, "FlashInfer's MLA decode")
+    query = in_cache_format(snapshot, _query(snapshot))
     is_fp8 = snapshot.operand("kv_cache").tensor.element_size() == 1
     q_scale, k_scale = (real(snapshot, name) if is_fp8 else 1.0 for name in ("q_scale", "k_scale"))
-    if is_fp8 and query.tensor.element_size() > 1:  # another kernel recorded it
-        dtype = snapshot.tensors["kv_cache"].tensor.dtype
-        limit = torch.finfo(dtype).max
-        query = Saved((query.tensor.float() / q_scale).clamp(-limit, limit).to(dtype), "input")
     rank = integer(snapshot, "kv_lora_rank")
     # Releases fold the scales differently, so the recorded products come first.
     folded = real(snapshot, "softmax_scale") * q_scale * k_scale
@@ -87,6 +86,116 @@ def flashinfer_mla(
     return {"output": output.flatten(0, -3)}
 
 
+def flash_attn_mla_call(snapshot: Snapshot, _: Release) -> Call:
+    _require_no_window(snapshot, "FlashAttention's MLA decode")
+    if snapshot.operand("kv_cache").tensor.element_size() == 1:
+        raise UnavailableError("FlashAttention's MLA decode has no FP8 cache")
+    settings = {name: integer(snapshot, name, 0) for name in ("num_splits", "is_scheduled")}
+    call = Call(flash_attn_mla, {**bounds(snapshot), **settings})
+    call.scalars["softmax_scale"] = real(snapshot, "softmax_scale")
+    call.scalars["causal"] = bool(snapshot.scalars.get("causal", True))
+    if "query_nope" in snapshot.tensors:
+        call.add_saved(snapshot, "query_nope", "query_rope")
+    else:
+        query, rank = snapshot.operand("query").tensor, integer(snapshot, "kv_lora_rank")
+        call.add("query_nope", query[..., :rank])
+        call.add("query_rope", query[..., rank:])
+    add_cache(call, snapshot)
+    add_table_for_each_request(call, snapshot, with_padding=True)
+    return call
+
+
+def flash_attn_mla(
+    query_nope: torch.Tensor,
+    query_rope: torch.Tensor,
+    kv_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    query_start_loc: torch.Tensor,
+    softmax_scale: float,
+    is_scheduled: int,
+    **planned: Any,
+) -> dict[str, torch.Tensor]:
+    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+    rank, schedule = query_nope.shape[-1], None
+    if is_scheduled:
+        schedule = get_scheduler_metadata(
+            batch_size=len(seq_lens),
+            num_heads_q=query_rope.shape[1],
+            num_heads_kv=1,
+            headdim=query_rope.shape[2],
+            headdim_v=rank,
+            cache_seqlens=seq_lens,
+            cu_seqlens_q=query_start_loc,
+            qkv_dtype=kv_cache.dtype,
+            page_size=kv_cache.shape[1],
+            **planned,
+        )
+    output = flash_attn_varlen_func(
+        q=query_rope,
+        k=kv_cache[..., rank:].unsqueeze(2),
+        v=kv_cache[..., :rank].unsqueeze(2),
+        q_v=query_nope,
+        cu_seqlens_q=query_start_loc,
+        seqused_k=seq_lens,
+        block_table=block_table,
+        softmax_scale=softmax_scale,
+        scheduler_metadata=schedule,
+        fa_version=3,
+        **planned,
+    )
+    return {"output": output}
+
+
+def flashmla_call(snapshot: Snapshot, _: Release) -> Call:
+    _require_no_window(snapshot, "FlashMLA")
+    if integer(snapshot, "page_size") != _FLASHMLA_PAGE:
+        raise UnavailableError(f"FlashMLA reads only pages of {_FLASHMLA_PAGE} tokens")
+    scales = {name: real(snapshot, name) for name in ("softmax_scale", "q_scale", "k_scale")}
+    call = Call(flashmla, {**scales, "head_dim_v": integer(snapshot, "kv_lora_rank")})
+    call.add("query", query := in_cache_format(snapshot, _query(snapshot)))
+    add_cache(call, snapshot)
+    causal, starts = bool(snapshot.scalars.get("causal", True)), query_starts(snapshot)
+    longest, requests = longest_query(starts), len(snapshot.operand("query_start_loc").tensor) - 1
+    is_uniform = starts[-1] == longest * (len(starts) - 1)
+    if causal and is_uniform and len(query.tensor) == longest * requests:
+        add_table_for_each_request(call, snapshot, with_padding=True)
+    else:  # another kernel recorded it, or it was cut down
+        add_table_for_each_row(call, snapshot, causal)
+    return call
+
+
+def flashmla(
+    query: torch.Tensor,
+    kv_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    q_scale: float,
+    k_scale: float,
+    query_start_loc: torch.Tensor | None = None,  # unused, as all requests have as many rows
+    **arguments: Any,
+) -> dict[str, torch.Tensor]:
+    from vllm.v1.attention.ops import flashmla as module
+
+    q = query.view(len(seq_lens), -1, *query.shape[1:])
+    arguments |= {"q": q, "k_cache": kv_cache.unsqueeze(2), "causal": True}
+    arguments |= {"block_table": block_table, "cache_seqlens": seq_lens}
+    if kv_cache.element_size() == 1:
+        tiles, splits = module.get_mla_metadata_dense_fp8(seq_lens, q.shape[1] * q.shape[2], 1)
+        output, _ = module.flash_mla_with_kvcache_fp8(
+            tile_scheduler_metadata=tiles,
+            num_splits=splits,
+            descale_q=torch.tensor([q_scale], device=q.device),
+            descale_k=torch.tensor([k_scale], device=q.device),
+            **arguments,
+        )
+    else:  # this kernel fills its empty plan by itself
+        plan, _ = module.get_mla_metadata()
+        output, _ = module.flash_mla_with_kvcache(tile_scheduler_metadata=plan, **arguments)
+    return {"output": output.flatten(0, 1)}
+
+
 def triton_mla_call(snapshot: Snapshot, _: Release) -> Call:
     query = _query(snapshot)
     if query.tensor.element_size() == 1:  # another kernel recorded it
@@ -142,6 +251,11 @@ def triton_mla(
         **arguments,
     )
     return {"output": output}
+
+
+def _require_no_window(snapshot: Snapshot, kernel: str) -> None:
+    if snapshot.scalars.get("sliding_window"):
+        raise UnavailableError(f"{kernel} has no sliding window")
 
 
 def _query(snapshot: Snapshot) -> Saved:

@@ -5,9 +5,9 @@ import itertools
 import torch
 
 from nanprobe.errors import UnavailableError
-from nanprobe.incident.snapshot import Snapshot
+from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.numerics.formats import FLOATS
-from nanprobe.operations.common.call import Call, integer, require_bounds
+from nanprobe.operations.common.call import Call, integer, real, require_bounds
 
 
 def add_cache(call: Call, snapshot: Snapshot) -> None:
@@ -45,6 +45,25 @@ def query_starts(snapshot: Snapshot) -> list[int]:
 
 def longest_query(starts: list[int]) -> int:
     return max(stop - start for start, stop in itertools.pairwise(starts))
+
+
+def bounds(snapshot: Snapshot) -> dict[str, int]:
+    """Give the bounds that the kernel was told. A graph freezes them above the true lengths."""
+    starts = query_starts(snapshot)
+    longest = int(snapshot.operand("seq_lens").tensor[: len(starts) - 1].max())
+    return {
+        "max_seqlen_q": max(integer(snapshot, "max_query_len", 0), longest_query(starts)),
+        "max_seqlen_k": max(integer(snapshot, "max_seq_len", 0), longest),
+    }
+
+
+def in_cache_format(snapshot: Snapshot, query: Saved) -> Saved:
+    """Quantise a query, for a kernel that needs it in FP8 when the cache is."""
+    dtype = snapshot.operand("kv_cache").tensor.dtype
+    if dtype not in FLOATS or dtype.itemsize > 1 or query.tensor.element_size() == 1:
+        return query
+    limit, scaled = torch.finfo(dtype).max, query.tensor.float() / real(snapshot, "q_scale")
+    return Saved(scaled.clamp(-limit, limit).to(dtype), query.role)
 
 
 def add_table_for_each_row(call: Call, snapshot: Snapshot, causal: bool) -> None:

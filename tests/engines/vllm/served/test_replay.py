@@ -3,10 +3,10 @@
 import math
 
 import pytest
-import torch
 
 from rig import Fault
 from tests.engines.vllm.support.harness import CHUNKED, LONG, SHORT
+from tests.engines.vllm.support.replayed import assert_same_call
 from tests.helpers import cli_json
 from tests.replay import offline
 
@@ -29,20 +29,7 @@ def traced(eager_fp16):
 def test_the_kernel_gets_the_arguments_that_vllm_gave_it(traced, leaf, options, prompts):
     fault = Fault(leaf, layer=1, times=1, witness=True, **options)
     _, [incident] = traced.run(prompts, fault)
-    [served] = traced.engine.witnesses()
-    assert offline.replay(incident["path"], fault)["native"] == "reproduced"
-    [replayed] = offline.shared().witnesses()
-
-    if leaf == "decode":  # the cache ends with the last block in use, and the rest is not kept
-        used = served["block_tables"].unique()
-        for each in (served, replayed):
-            each["kv_cache"] = each["kv_cache"][used]
-    # A buffer for the kernel's own use, which it makes if it gets none; and an output's, before.
-    for name in served.keys() - {"layer", "multi_ctas_kv_counter_buffer", "out"}:
-        if isinstance(served[name], torch.Tensor):
-            torch.testing.assert_close(replayed[name], served[name], equal_nan=True, msg=name)
-        else:
-            assert replayed[name] == served[name], name
+    assert_same_call(traced, incident, fault)
 
 
 @pytest.mark.parametrize(

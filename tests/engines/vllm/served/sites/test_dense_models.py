@@ -9,6 +9,7 @@ from rig import Fault, as_qwen3, checkpoint
 from tests.device.harness import same_bits
 from tests.engines.vllm.support import healthy
 from tests.engines.vllm.support.harness import LONG, SHORT, snapshot_of, traced_engine
+from tests.engines.vllm.support.replayed import assert_same_call
 from tests.helpers import affected, blame, evidence
 from tests.operations.cases import compared
 from tests.replay import offline
@@ -74,8 +75,9 @@ def test_an_attention_fault(traced, min_kv_len, phase):
     query = witness["query" if traced.backend == "FLASHINFER" else "q"]
     assert same_bits(snapshot.tensors["q"].tensor[: len(query)], query)
     assert compared(snapshot).agreement.error < 0.005
-    if traced.backend != "FLASHINFER":  # which replay cannot call
-        assert offline.kernel_agrees(incident["path"])
+    served = assert_same_call(traced, incident, fault)
+    assert ("scheduler_metadata" in served) == (traced.backend == "FLASH_ATTN")
+    assert offline.kernel_agrees(incident["path"])
 
 
 def test_a_bad_write(traced):

@@ -6,11 +6,10 @@ import random
 import pytest
 
 from rig import Fault
+from tests.engines.vllm.support.audited import AUDIT, serve
 from tests.engines.vllm.support.harness import CHUNKED, SHORT, snapshot_of, traced_engine
 from tests.helpers import blame, evidence
 from tests.replay import offline
-
-AUDIT = {"NANPROBE_AUDIT": "1", "NANPROBE_AUDIT_INTERVAL": "0", "NANPROBE_AUDIT_CPU_SHARE": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -18,20 +17,6 @@ def audited(model, tmp_path_factory):
     folder, options = tmp_path_factory.mktemp("audit"), {"kv_cache_dtype": "fp8"}
     with traced_engine(model("nvfp4"), folder, env=AUDIT, mode="breakable", **options) as traced:
         yield traced
-
-
-def serve(llm, prompts, tokens):
-    """Lets each audit finish between steps, so that every step has one."""
-    from vllm import SamplingParams
-
-    engine, batch = llm.llm_engine, [{"prompt_token_ids": prompt} for prompt in prompts]
-    sampling = SamplingParams(max_tokens=tokens, ignore_eos=True, temperature=0)
-    llm.enqueue(batch, sampling, use_tqdm=False)
-    tracer = engine.model_executor.driver_worker.nanprobe_tracer
-    while engine.has_unfinished_requests():
-        engine.step()
-        tracer.flush(60)
-    return tracer.background.describe().audit
 
 
 def prompts(seed, count=3):

@@ -11,6 +11,11 @@ from safetensors.torch import load, save_file
 from torch import Tensor
 
 _KIMI_EXPERT_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_SPARSE_CLASSES = {
+    "deepseek_v32": "DeepseekV32ForCausalLM",
+    "glm_moe_dsa": "GlmMoeDsaForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+}
 INDEX_TOPK = 128  # the least that vLLM's kernels take
 _INDEX_HEADS, _INDEX_WIDTH = 4, 128
 
@@ -49,16 +54,18 @@ def as_kimi_k3(model: Path, **overrides: Any) -> Path:
     return model
 
 
-def as_sparse(model: Path, *, glm: bool = False, head_copies: int = 1) -> Path:
-    """Makes a "moe" checkpoint DeepSeek-V3.2 or GLM-5, and returns its folder.
+def as_sparse(model: Path, model_type: str = "deepseek_v32", *, head_copies: int = 1) -> Path:
+    """Gives a "moe" checkpoint indexers, and returns its folder.
 
-    GLM-5's last layer has no indexer, and uses the choices of the one before. vLLM picks a backend
-    by the number of heads, which `head_copies` multiplies.
+    "deepseek_v32" is DeepSeek-V3.2. "glm_moe_dsa" is GLM-5, whose last layer has no indexer and
+    uses the choices of the one before. "deepseek_v3" keeps vLLM's general `MLAAttention`, as other
+    sparse models do. vLLM picks a backend by the number of heads, which `head_copies` multiplies.
     """
+    glm = model_type == "glm_moe_dsa"
     generator = torch.Generator().manual_seed(1)
 
     def matrix(rows: int, columns: int) -> Tensor:
-        return (torch.randn(rows, columns, generator=generator) * columns**-0.5).bfloat16()
+        return torch.randn(rows, columns, generator=generator).mul(columns**-0.5).bfloat16()
 
     with _edited(model) as (config, tensors):
         layers, hidden = config["num_hidden_layers"], config["hidden_size"]
@@ -78,8 +85,8 @@ def as_sparse(model: Path, *, glm: bool = False, head_copies: int = 1) -> Path:
             if kind == "full":
                 tensors |= {f"{prefix}.indexer.{name}": each for name, each in indexer.items()}
         config.update(
-            architectures=["GlmMoeDsaForCausalLM" if glm else "DeepseekV32ForCausalLM"],
-            model_type="glm_moe_dsa" if glm else "deepseek_v32",
+            architectures=[_SPARSE_CLASSES[model_type]],
+            model_type=model_type,
             num_attention_heads=config["num_attention_heads"] * head_copies,
             num_key_value_heads=config["num_key_value_heads"] * head_copies,
             index_topk=INDEX_TOPK,

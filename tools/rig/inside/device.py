@@ -55,11 +55,18 @@ def install_graphs() -> None:
     metadata = import_module("vllm.forward_context").DPMetadata
     metadata.make = staticmethod(graphs.as_host_code(metadata.make))
 
-    # Recorded tensors stay alive here, so an ordinary alias can serve as a weak reference.
     current_platform.import_kernels()
     library = torch.library.Library("_C", "IMPL")
-    library.impl("weak_ref_tensor", lambda tensor: tensor.detach(), "CPU")
+    library.impl("weak_ref_tensor", _weak_reference, "CPU")
     _libraries.append(library)
+
+
+def _weak_reference(tensor: torch.Tensor) -> torch.Tensor:
+    """As on CUDA, its storage is only what the view spans. Here it also keeps that alive."""
+    start, steps = int(tensor.storage_offset()), zip(tensor.shape, tensor.stride(), strict=True)
+    stop = start + 1 + sum((size - 1) * stride for size, stride in steps)
+    spanned = tensor.untyped_storage()[start * tensor.itemsize : stop * tensor.itemsize]
+    return tensor.new_empty(0).set_(spanned, 0, tensor.shape, tensor.stride())
 
 
 def _record_triton_launches() -> None:

@@ -85,6 +85,9 @@ def _backends(binder: Binder) -> None:
     flashinfer._kv_counter_bytes = lambda *_: 0
     flashinfer._get_workspace_buffer = lambda *_: torch.empty(0, dtype=torch.int8)
 
+    # The ranks share no memory here, so they exchange queries by a collective.
+    patchable("vllm.v1.attention.ops.shardq").direct_cp_enabled = lambda *_: False
+
     common = patchable("vllm.model_executor.layers.attention.sparse_mla_attention")
     builder = common.SparseMLACommonMetadataBuilder
     set_threshold = builder._init_reorder_batch_threshold
@@ -115,10 +118,18 @@ def _indexer(binder: Binder) -> None:
         indexer.score_decode,
         ["logits_dtype", "schedule_metadata", "indices"],
     )
+    wrapped = patchable("vllm.model_executor.models.deepseek_v2")
+    wrapped.fused_indexer_q_rope_quant = binder.function(
+        wrapped.fused_indexer_q_rope_quant, "indexer", indexer.prepare_index_query
+    )
     no_schedule = torch.zeros(1, 2, dtype=torch.int32)
     patchable(f"{_BACKENDS}.indexer").get_paged_mqa_logits_metadata = lambda *_, **__: no_schedule
 
     ops, sizes = patchable("vllm._custom_ops"), ["num_rows", "stride0", "stride1", "topk_tokens"]
+    form = ["quant_block_size", "kv_cache_dtype"]
+    ops.indexer_k_quant_and_cache = binder.function(
+        ops.indexer_k_quant_and_cache, "index_write", indexer.store_keys, form
+    )
     ops.cp_gather_indexer_k_quant_cache = binder.function(
         ops.cp_gather_indexer_k_quant_cache, "index_gather", indexer.gather_keys
     )

@@ -87,19 +87,38 @@ def prepare_queries(
     quantize_mqa: bool,
     index: IndexQuery,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A fault lands in the indexer's query, before that is quantised."""
     query = _rotated(q_pe, q_pe_cos_sin_cache[positions, None])
     if quantize_mqa:
         query = (torch.cat([ql_nope.float(), query], -1) / q_scale).clamp(-FP8_MAX, FP8_MAX)
     query = query.to(FP8 if quantize_mqa else q_pe.dtype)
     if index.index_q is None:
         return torch.zeros(1, 1, 1, dtype=FP8), torch.zeros(1, 1), query
-    angles = index.index_q_cos_sin_cache[positions, None]
-    rotated = _rotated(index.index_q, angles, index.index_rope_interleave)
+    given = index.index_q, index.index_q_cos_sin_cache, index.index_weights
+    scales = index.index_weights_softmax_scale, index.index_weights_head_scale
+    return *prepare_index_query(
+        call, positions, *given, *scales, not index.index_rope_interleave
+    ), query
+
+
+def prepare_index_query(
+    call: Call,
+    positions: Tensor,
+    q: Tensor,
+    cos_sin_cache: Tensor,
+    weights: Tensor,
+    softmax_scale: float,
+    head_scale: float,
+    is_neox: bool,
+) -> tuple[Tensor, Tensor]:
+    """A fault lands in the query, before that is quantised. Its scales go into the weights."""
+    rotated = _rotated(q, cos_sin_cache[positions, None], not is_neox)
     call.corrupt(rotated, call.token_rows(len(rotated)))
     values, scales = _quantized(rotated)
-    factor = index.index_weights_softmax_scale * index.index_weights_head_scale
-    return values, index.index_weights.float() * scales * factor, query
+    return values, weights.float() * scales * softmax_scale * head_scale
+
+
+def store_keys(call: Call, k: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+    _store_keys(k[: len(slot_mapping)].float(), kv_cache, slot_mapping)
 
 
 def gather_keys(

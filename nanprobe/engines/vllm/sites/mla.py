@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.graph_breaks import observe_break
 from nanprobe.engines.vllm.plan import Plan
-from nanprobe.engines.vllm.sites import mla_sites
+from nanprobe.engines.vllm.sites import mla_sites, sparse_mla
 from nanprobe.engines.vllm.sites.attention import check_output
 from nanprobe.engines.vllm.sites.kv_cache import LayerCache
 from nanprobe.engines.vllm.sites.mla_probes import Sites, after_decode, running
@@ -32,6 +32,8 @@ def watch(plan: Plan) -> None:
                     _watch_own_layer(plan, path, cast("MLAAttention", layer))
             elif not is_split and not _is_sparse(layer):
                 _watch_layer(plan, path, layer)
+            elif not is_split and sparse_mla.is_supported(layer):
+                sparse_mla.watch_layer(plan, path, layer)
             else:
                 _watch_whole(plan, path, layer)
 

@@ -11,7 +11,8 @@ pytestmark = pytest.mark.engine
 REPORT = """
 import json, os, sys
 own = [name for name in sys.modules if name.partition(".")[0] in ("vllm", "rig", "nanprobe")]
-facts = sys.argv[1:], os.environ.get("VLLM_GIVEN"), os.getpgid(0), own, "torch" in sys.modules
+may_fork = not sys.modules["torch"].cuda._is_in_bad_fork()  # or vLLM would spawn its workers
+facts = sys.argv[1:], os.environ.get("VLLM_GIVEN"), os.getpgid(0), own, may_fork
 print(json.dumps([*facts, os.getppid()]))
 """
 

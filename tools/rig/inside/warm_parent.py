@@ -32,6 +32,8 @@ Job = tuple[list[str], dict[str, str], Path]  # a command, its variables and its
 
 
 def _warm_up(libcuda: str) -> None:
+    # As vLLM sets it. Otherwise torch takes every fork for one that must not fork again.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     ctypes.CDLL(libcuda)
     for name in _LIBRARIES:
         importlib.import_module(name)

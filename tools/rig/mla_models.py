@@ -60,6 +60,7 @@ def as_sparse(model: Path, model_type: str = "deepseek_v32", *, head_copies: int
     "deepseek_v32" is DeepSeek-V3.2. "glm_moe_dsa" is GLM-5, whose last layer has no indexer and
     uses the choices of the one before. "deepseek_v3" keeps vLLM's general `MLAAttention`, as other
     sparse models do. vLLM picks a backend by the number of heads, which `head_copies` multiplies.
+    A draft layer must have been added before.
     """
     glm = model_type == "glm_moe_dsa"
     generator = torch.Generator().manual_seed(1)
@@ -70,7 +71,8 @@ def as_sparse(model: Path, model_type: str = "deepseek_v32", *, head_copies: int
     with _edited(model) as (config, tensors):
         layers, hidden = config["num_hidden_layers"], config["hidden_size"]
         kinds = ["full"] * (layers - glm) + ["shared"] * glm
-        for layer, kind in enumerate(kinds):
+        drafts = ["full"] * config.get("num_nextn_predict_layers", 0)
+        for layer, kind in enumerate(kinds + drafts):
             prefix = f"model.layers.{layer}.self_attn"
             for name, axis in (("q_b_proj", 0), ("kv_b_proj", 0), ("o_proj", 1)):
                 copies = [tensors[f"{prefix}.{name}.weight"]] * head_copies

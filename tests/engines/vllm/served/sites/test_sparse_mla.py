@@ -10,7 +10,7 @@ import torch
 from nanprobe.errors import UnavailableError
 from nanprobe.operations.sparse.chosen import chosen_by
 from nanprobe.reference.agreement import measure
-from rig import Fault, checkpoint
+from rig import MTP, Fault, add_draft, checkpoint
 from rig.mla_models import INDEX_TOPK, as_sparse
 from tests.engines.vllm.support import healthy
 from tests.engines.vllm.support.audited import AUDIT, serve
@@ -21,11 +21,16 @@ from tests.replay import offline
 # It takes three steps. The first two are ordinary prefills, and the last must choose its keys.
 BEYOND = [3 + place * place % 499 for place in range(INDEX_TOPK + 26)]
 FIRST_DECODE = len(BEYOND) + 1
+# Each kernel's name for the chosen slots. FlashMLA also gets a block table, which it ignores.
+SLOTS = ("indices", "gather_kv_indices", "block_tables", "block_table")
 
 
 def start(folders, model_type, head_copies=1, **options):
     folder = folders.mktemp("sparse")
-    model = as_sparse(checkpoint("moe", folder / "model"), model_type, head_copies=head_copies)
+    model = checkpoint("moe", folder / "model")
+    if "speculative_config" in options:
+        add_draft(model)
+    as_sparse(model, model_type, head_copies=head_copies)
     return traced_engine(model, folder, mode="breakable", **options)
 
 
@@ -53,9 +58,8 @@ def assert_replayed_as_served(traced, incident, fault):
     [served] = traced.engine.witnesses()
     assert offline.replay(incident["path"], fault)["native"] == "reproduced"
     [replayed] = offline.shared().witnesses()
-    for name in ("block_tables", "block_table", "gather_kv_indices", "indices"):
-        if name in served:
-            assert torch.equal(replayed[name], served[name])
+    slots = next(filter(served.__contains__, SLOTS))
+    assert torch.equal(replayed[slots], served[slots])
     for name in served.keys() & {"softmax_scale", "sm_scale", "bmm1_scale", "causal", "fa_version"}:
         assert replayed[name] == served[name], name
     heads = snapshot_of(incident).tensors["output"].tensor.shape[1]  # FlashMLA pads them
@@ -331,4 +335,32 @@ class TestGeneralLayerOnBlackwell:
     def test_a_bad_write_is_not_blamed_on_attention(self, traced, min_kv_len):
         fault = Fault("cache_write", layer=1, min_kv_len=min_kv_len, times=1)
         _, [incident] = traced.run([LONG], fault)
+        assert blame(incident) == ("kv_write", 1, "computed")
+
+
+class TestPackedCacheOnHopper:
+    """An FP8 cache is `fp8_ds_mla` there, whose slots are bytes. This engine also speculates."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def traced(cls, tmp_path_factory):
+        # Each prompt takes one step, since the rig cannot gather context from this format.
+        options = {"gpu": "H200", "kv_cache_dtype": "fp8", "max_num_batched_tokens": 192}
+        with start(tmp_path_factory, "deepseek_v32", speculative_config=MTP, **options) as traced:
+            yield traced
+
+    def test_healthy_traffic_leaves_nothing_and_the_null_block_is_listed(self, traced):
+        assert "the null block" in "".join(gaps_after_healthy_traffic(traced))
+
+    def test_a_decode_is_named_and_replayed(self, traced):
+        fault = Fault("decode", layer=1, row=1, min_kv_len=FIRST_DECODE, times=1, witness=True)
+        _, [incident] = traced.run([BEYOND], fault, max_tokens=2)
+        assert blame(incident) == ("attention.sparse", 1, "computed")
+        assert incident["origin"]["backend"] == "FLASHMLA_SPARSE"
+        assert_replayed_as_served(traced, incident, fault)
+
+    @pytest.mark.parametrize("min_kv_len", [0, 5], ids=["prefill", "decode"])
+    def test_a_bad_write_is_named_when_it_is_read(self, traced, min_kv_len):
+        fault = Fault("cache_write", layer=1, min_kv_len=min_kv_len, times=1)
+        _, [incident] = traced.run([SHORT], fault)
         assert blame(incident) == ("kv_write", 1, "computed")

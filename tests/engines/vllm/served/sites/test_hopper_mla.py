@@ -6,6 +6,7 @@ import pytest
 
 from rig import Fault
 from tests.engines.vllm.support import healthy
+from tests.engines.vllm.support.audited import AUDIT, serve
 from tests.engines.vllm.support.harness import LONG, MEDIUM, SHORT, snapshot_of, traced_engine
 from tests.engines.vllm.support.replayed import assert_same_call
 from tests.helpers import affected, blame, evidence
@@ -19,10 +20,11 @@ LONGEST_DECODE = {"FLASH_ATTN_MLA": 512, "FLASHMLA": 128}
 @pytest.fixture(scope="module", params=LONGEST_DECODE)
 def traced(request, model, tmp_path_factory):
     step = LONGEST_DECODE[request.param] + 16
-    options = {"gpu": "H200", "mode": "breakable", "max_num_batched_tokens": step}
+    kind, options = "kimi_int4", {"mode": "full"}  # as `vllm serve` runs it
     if request.param == "FLASHMLA":  # which reads each of these blocks as two pages
-        options |= {"kv_cache_dtype": "fp8", "block_size": 128}
-    with traced_engine(model("moe"), tmp_path_factory.mktemp("hopper"), **options) as traced:
+        kind, options = "moe", {"mode": "breakable", "kv_cache_dtype": "fp8", "block_size": 128}
+    options |= {"gpu": "H200", "env": AUDIT, "max_num_batched_tokens": step}
+    with traced_engine(model(kind), tmp_path_factory.mktemp("hopper"), **options) as traced:
         traced.backend, traced.step = request.param, step
         yield traced
 
@@ -85,10 +87,19 @@ def test_a_fault_in_the_context_of_a_long_prompt(traced):
 def test_a_bad_write_of_a_prompt_that_the_decode_kernel_takes(traced):
     _, [incident] = traced.run([prompt(70)], Fault("cache_write", layer=1, times=1), max_tokens=1)
     assert blame(incident) == ("kv_write", 1, "computed")
-    assert f"offset {69 if traced.backend == 'FLASHMLA' else 69 % 16}" in evidence(incident)
+    assert f"offset {69 if traced.backend == 'FLASHMLA' else 69 % 64}." in evidence(incident)
 
 
 def test_a_stale_tail(traced):
     traced.fill_cache(0xFF if traced.backend == "FLASHMLA" else math.nan, first_block=2)
     _, [incident] = traced.run([SHORT], Fault("decode", layer=2, defect="reads_tail"))
     assert blame(incident) == ("attention.decode", 2, "cache_tail")
+
+
+def test_the_audit_names_a_decode_that_reads_anothers_page(traced):
+    traced.run([SHORT], max_tokens=1)
+    assert traced.engine.on_llm(serve, [SHORT, LONG], 12).audits >= 12
+    assert traced.incidents() == []
+    traced.engine.plant(Fault("decode", layer=1, defect="neighbours_page"))
+    traced.engine.on_llm(serve, [SHORT, LONG], 24)
+    assert {blame(each) for each in traced.incidents()} == {("attention.decode", 1, "mismatch")}

@@ -19,7 +19,8 @@ import nanprobe
 from nanprobe.incident.workers import Worker
 from nanprobe.settings import Settings
 
-_PACKAGES = ("vllm", "flashinfer-python", "triton", "transformers")
+_KERNELS = ("flashinfer-python", "humming-kernels", "tokenspeed-mla", "triton")
+_PACKAGES = ("vllm", *_KERNELS, "transformers")
 
 
 @dataclass(frozen=True)

@@ -28,14 +28,18 @@ def edited_prefill(folder, edit, **changes):
 
 
 def paged(folder, backend, requests, *, first_block=1, fp8=False, padding=0, **changes):
-    """`requests` are query and KV lengths. The last live row is the bad one."""
+    """`requests` are query and KV lengths. The last live row is the bad one.
+
+    `changes` are to the record, except `page` and `scalars`.
+    """
     torch.manual_seed(0)
+    page, settings = changes.pop("page", PAGE), changes.pop("scalars", {})
     is_mla, dtype = backend.endswith("MLA"), torch.float8_e4m3fn if fp8 else torch.bfloat16
     queries, lengths = ([*each] + [0] * padding for each in zip(*requests, strict=True))
     live, ids = sum(queries), itertools.count(first_block)
-    table = [[next(ids) if at * PAGE < length else 0 for at in range(8)] for length in lengths]
+    table = [[next(ids) if at * page < length else 0 for at in range(8)] for length in lengths]
     kept = sorted({block for row in table for block in row})
-    pages = torch.randn(len(kept), PAGE, *((576,) if is_mla else (2, 32))).to(dtype)
+    pages = torch.randn(len(kept), page, *((576,) if is_mla else (2, 32))).to(dtype)
     whole = [kept[-1] + 1, *pages.shape[1:]]
     query = torch.randn(live + padding, 4, 576 if is_mla else 16)
     output = torch.zeros(*query.shape[:2], 512 if is_mla else 16, dtype=torch.bfloat16)
@@ -48,7 +52,7 @@ def paged(folder, backend, requests, *, first_block=1, fp8=False, padding=0, **c
         "block_ids": Saved(torch.tensor(kept), "index"),
         **{name: Saved(torch.tensor(each).int(), "index") for name, each in indices.items()},
     }
-    scalars = {"softmax_scale": 0.1, "page_size": PAGE, "slot_axis": 1, "causal": True}
+    scalars = {"softmax_scale": 0.1, "page_size": page, "slot_axis": 1, "causal": True}
     scalars |= {"kv_cache_dtype": "fp8" if fp8 else "auto"}
     scalars |= {"q_scale": 0.5, "k_scale": 1.5} if fp8 else {"q_scale": 1.0, "k_scale": 1.0}
     if is_mla:
@@ -56,7 +60,7 @@ def paged(folder, backend, requests, *, first_block=1, fp8=False, padding=0, **c
     else:
         scalars |= {"head_size": 16, "v_scale": 1.0}
     operation = "mla_decode" if is_mla else "attention"
-    snapshot = Snapshot(operation, tensors, scalars, live, [live - 1])
+    snapshot = Snapshot(operation, tensors, scalars | settings, live, [live - 1])
     output[:live] = reference.evaluate(snapshot, torch.arange(live))["output"]
     output[live - 1, 0] = torch.nan
 

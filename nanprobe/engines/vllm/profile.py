@@ -10,7 +10,7 @@ from nanprobe.engines.profile import Check, Profile
 _PARALLEL_SIZES = {"tp_size": "tensor", "pp_size": "pipeline", "dp_size": "data"}
 _PREFILL = "--attention-config.mla_prefill_backend"
 _FLASH_ATTN = f"{_PREFILL} FLASH_ATTN --attention-config.flash_attn_version"
-_MLA_BACKENDS = ("FLASHINFER_MLA", "FLASH_ATTN_MLA", "FLASHMLA", "TRITON_MLA")
+_MLA_BACKENDS = ("FLASHINFER_MLA", "FLASH_ATTN_MLA", "FLASHMLA", "TOKENSPEED_MLA", "TRITON_MLA")
 _BACKENDS = (*_MLA_BACKENDS, "FLASHINFER", "FLASH_ATTN", "TRITON_ATTN")
 
 
@@ -48,7 +48,7 @@ def _allow_list() -> Check:
 
 PROFILE = Profile(
     title="vLLM",
-    packages=("vllm", "flashinfer-python", "humming-kernels", "triton", "torch"),
+    packages=("vllm", "flashinfer-python", "humming-kernels", "tokenspeed-mla", "triton", "torch"),
     release=(0, 35),
     kernel_flags={
         **{f"FA{version}": f"{_FLASH_ATTN} {version}" for version in (2, 3, 4)},

@@ -194,6 +194,7 @@ REPLAYS = {
             _backend("FLASHINFER_MLA", mla_decode.flashinfer_mla_call, "flashinfer"),
             _backend("FLASH_ATTN_MLA", mla_decode.flash_attn_mla_call),
             _backend("FLASHMLA", mla_decode.flashmla_call),
+            _backend("TOKENSPEED_MLA", mla_decode.tokenspeed_call, "tokenspeed_mla"),
             _backend("TRITON_MLA", mla_decode.triton_mla_call),
         ]
     ),

@@ -14,6 +14,8 @@ from rig.inside import (
     recurrent_kernels,
     sampler_kernels,
     sparse_kernels,
+    tokenspeed_kernels,
+    tuner,
 )
 from rig.inside.binding import Binder, StandIn
 from rig.inside.modules import patchable
@@ -46,6 +48,7 @@ def install(config: Any, injector: Injector) -> Binder:
         binder.operator(look_up, "embedding", embedding.own_rows)
         if model_config.use_mla:
             hopper_kernels.install(binder)
+            tokenspeed_kernels.install(binder)
             sparse_kernels.install(binder)
         if model_config.is_hybrid or model_config.is_attention_free:
             recurrent_kernels.install(binder)
@@ -93,12 +96,14 @@ def _mla_decode(binder: Binder, stand_in: StandIn) -> None:
     backend = patchable(f"{_BACKENDS}.mla.flashinfer_mla")
     shape_hints = ["qk_nope_head_dim", "qk_rope_head_dim", "max_seq_len", "max_q_len"]
     buffers = ["workspace_buffer", "multi_ctas_kv_counter_buffer", "out"]  # it returns its own
-    backend.trtllm_batch_decode_with_kv_cache_mla = binder.function(
+    kernel = binder.function(
         backend.trtllm_batch_decode_with_kv_cache_mla,
         "decode",
         stand_in,
         ignore=[*shape_hints, *buffers, "backend"],
     )
+    is_tuned = current_platform.is_cuda()  # earlier releases run on a platform of the rig's own
+    backend.trtllm_batch_decode_with_kv_cache_mla = tuner.mla_decode(kernel) if is_tuned else kernel
     backend.get_device_sm_count = lambda device: environment.gpu().multiprocessors
     # Left to itself, the backend allocates this on "cuda". Its pages are never touched.
     size = getattr(backend, "FLASHINFER_MLA_LSE_WORKSPACE_BUFFER_SIZE", 0)

@@ -40,6 +40,23 @@ def decode(
     return output
 
 
+def tokenspeed_decode(
+    call: Call,
+    query: Tensor,
+    kv_cache: Tensor,
+    kv_lora_rank: int,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    softmax_scale: float,
+    output_scale: float,
+) -> Tensor:
+    """TokenSpeed's MLA decode, which is FlashInfer's for requests of equal length."""
+    if query.dim() != 4 or query.dtype != kv_cache.dtype:
+        raise RuntimeError("the query must have four axes, and the cache's dtype")
+    batch = block_tables, seq_lens, softmax_scale, output_scale
+    return decode(call, query, kv_cache.unsqueeze(1), kv_lora_rank, *batch, None)
+
+
 def triton_decode(
     call: Call,
     q: Tensor,

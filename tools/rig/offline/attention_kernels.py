@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from rig.inside import dense_kernels, hopper_kernels, sparse_kernels
+from rig.inside import dense_kernels, hopper_kernels, sparse_kernels, tokenspeed_kernels, tuner
 from rig.inside.binding import Binder, StandIn
 from rig.inside.modules import patchable
 from rig.leaves import attention, paged
@@ -18,6 +18,7 @@ def install(binder: Binder) -> None:
         setattr(patchable(module), name, binder.function(real, leaf, stand_in, ignore))
 
     _flash_attention(binder)
+    tokenspeed_kernels.install(binder)
     hopper_kernels.flashmla(binder, patchable(f"{_OPS}.flashmla"))
     dense_kernels.trtllm_context(binder, patchable("flashinfer.prefill"))
     dense_kernels.trtllm_decode(binder, patchable("flashinfer.decode"))
@@ -29,6 +30,8 @@ def install(binder: Binder) -> None:
     hints = ["qk_nope_head_dim", "qk_rope_head_dim", "max_seq_len", "max_q_len", "backend"]
     decode = "trtllm_batch_decode_with_kv_cache_mla", "decode", paged.decode
     swap("flashinfer.decode", *decode, [*hints, "workspace_buffer", "out"])  # it returns its own
+    module = patchable("flashinfer.decode")
+    setattr(module, decode[0], tuner.mla_decode(getattr(module, decode[0])))
     hints = ["v_buffer", "attn_logits", "num_kv_splits", "page_size", "is_mla"]
     by_row = "decode_attention_fwd", "decode", paged.triton_decode
     swap(f"{_OPS}.triton_decode_attention", *by_row, hints)

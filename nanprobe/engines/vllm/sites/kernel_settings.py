@@ -10,12 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from nanprobe.engines.vllm import tactics
+
 if TYPE_CHECKING:
     from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadata
     from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl, FlashAttentionMetadata
     from vllm.v1.attention.backends.flashinfer import FlashInferImpl, FlashInferMetadata
     from vllm.v1.attention.backends.mla.flashattn_mla import FlashAttnMLADecodeMetadata
     from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
+
+TUNED = ("FLASHINFER_MLA",)  # the backends whose kernel FlashInfer's autotuner picks
 
 
 @dataclass
@@ -35,13 +39,16 @@ def of_ordinary(backend: str) -> Callable[[Any, Any], Settings]:
     return readers.get(backend, lambda *_: Settings())
 
 
-def of_mla_decode(backend: str, metadata: MLACommonMetadata[Any]) -> dict[str, int]:
+def of_mla_decode(backend: str, impl: Any, metadata: MLACommonMetadata[Any]) -> dict[str, int]:
     if backend == "FLASH_ATTN_MLA":
         assert metadata.decode is not None
         return _flash_attn_values(metadata.decode)
     # Only some backends have this, which is a bound and not a measure.
     longest_query = getattr(metadata.decode, "max_query_len", 0)
-    return {"max_seq_len": metadata.max_seq_len, "max_query_len": longest_query}
+    values = {"max_seq_len": metadata.max_seq_len, "max_query_len": longest_query}
+    if backend == "TOKENSPEED_MLA":
+        values["min_splits"] = getattr(impl, "_min_split_kv", 1)  # earlier releases set none
+    return values | {tactics.VALUE: tactics.finish()} if backend in TUNED else values
 
 
 def _flash_attn(impl: FlashAttentionImpl, metadata: FlashAttentionMetadata) -> Settings:

@@ -12,8 +12,8 @@ from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sites import mla_sites, sparse_mla
 from nanprobe.engines.vllm.sites.attention import check_output
 from nanprobe.engines.vllm.sites.kv_cache import LayerCache
-from nanprobe.engines.vllm.sites.mla_probes import Sites, after_decode, running
-from nanprobe.operations.attention import MLA_DECODE, OPAQUE_ATTENTION
+from nanprobe.engines.vllm.sites.mla_probes import Sites, running
+from nanprobe.operations.attention import OPAQUE_ATTENTION
 from nanprobe.tracer.site import Site
 
 if TYPE_CHECKING:
@@ -112,17 +112,7 @@ def _watch_kernels(plan: Plan, path: str, layer: MLAAttention) -> Sites:
     """Add a layer's sites, and wrap the backends' calls. They probe only after `_begin`."""
     new_tokens, context, merge = mla_sites.watch_prefill(plan, path, layer)
     cache = LayerCache(plan, path, layer)
-    decode = Site(
-        f"{path}.decode",
-        MLA_DECODE,
-        layer.attn_backend.get_name(),
-        value_names=("max_seq_len", "max_query_len"),
-        expects_poison=True,
-        group=path,
-        writer=cache.site,
-    )
-    plan.sites += [decode, cache.site]
-    observe(layer.impl, "forward_mqa", after=after_decode)
+    decode = mla_sites.watch_decode(plan, path, layer, cache)
     return Sites(new_tokens, context, merge, decode, cache)
 
 

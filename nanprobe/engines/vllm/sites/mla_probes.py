@@ -176,7 +176,7 @@ def after_decode(
         "seq_lens": attn_metadata.decode.seq_lens,
         "query_start_loc": attn_metadata.query_start_loc[: attn_metadata.num_decodes + 1],
     }
-    values = kernel_settings.of_mla_decode(site.backend, attn_metadata)
+    values = kernel_settings.of_mla_decode(site.backend, impl, attn_metadata)
     site.value_names = tuple(values)
     site.probe(tensors, values=tuple(values.values()))
 

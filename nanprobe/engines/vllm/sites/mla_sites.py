@@ -1,4 +1,4 @@
-"""Makes the sites of MLA's prefill kernels, and opens the call in which their probes run."""
+"""Makes the sites of MLA's kernels, and opens the call in which their probes run."""
 
 from __future__ import annotations
 
@@ -10,20 +10,23 @@ from torch import Tensor
 
 from nanprobe.device.operands import OperandTable
 from nanprobe.engines.common.patching import observe
+from nanprobe.engines.vllm import tactics
 from nanprobe.engines.vllm.older import mla_bound_prefill, mla_lse_base, mla_whole_chunks
 from nanprobe.engines.vllm.plan import Plan
+from nanprobe.engines.vllm.sites import kernel_settings
 from nanprobe.engines.vllm.sites.kv_cache import LayerCache
 from nanprobe.engines.vllm.sites.mla_probes import (
     Call,
     Sites,
     after_context_chunk,
+    after_decode,
     after_merge,
     after_new_tokens,
     prefill_name,
     running,
 )
 from nanprobe.incident import Role
-from nanprobe.operations.attention import MERGE, MLA_PREFILL
+from nanprobe.operations.attention import MERGE, MLA_DECODE, MLA_PREFILL
 from nanprobe.tracer.site import Site
 
 if TYPE_CHECKING:
@@ -65,6 +68,23 @@ def watch_prefill(plan: Plan, path: str, layer: MLAAttention) -> tuple[Site, Sit
     else:
         _watch_shared(backend.__class__)
     return sites
+
+
+def watch_decode(plan: Plan, path: str, layer: MLAAttention, cache: LayerCache) -> Site:
+    """Add the sites of the decode and of the cache write, and wrap the decode's call."""
+    site = Site(
+        f"{path}.decode",
+        MLA_DECODE,
+        layer.attn_backend.get_name(),
+        refine=lambda site, snapshot: (site, tactics.spell_out(snapshot)),
+        expects_poison=True,
+        group=path,
+        writer=cache.site,
+    )
+    plan.sites += [site, cache.site]
+    before = (lambda *_, **__: tactics.start()) if site.backend in kernel_settings.TUNED else None
+    observe(layer.impl, "forward_mqa", before=before, after=after_decode)
+    return site
 
 
 @functools.cache

@@ -154,6 +154,12 @@ def flashmla_call(snapshot: Snapshot, _: Release) -> Call:
         raise UnavailableError(f"FlashMLA reads only pages of {_FLASHMLA_PAGE} tokens")
     scales = {name: real(snapshot, name) for name in ("softmax_scale", "q_scale", "k_scale")}
     call = Call(flashmla, {**scales, "head_dim_v": integer(snapshot, "kv_lora_rank")})
+    _add_uniform_batch(call, snapshot)
+    return call
+
+
+def _add_uniform_batch(call: Call, snapshot: Snapshot) -> None:
+    """Add the operands of a causal kernel that needs all requests to have as many rows."""
     call.add("query", query := in_cache_format(snapshot, _query(snapshot)))
     add_cache(call, snapshot)
     causal, starts = bool(snapshot.scalars.get("causal", True)), query_starts(snapshot)
@@ -163,7 +169,6 @@ def flashmla_call(snapshot: Snapshot, _: Release) -> Call:
         add_table_for_each_request(call, snapshot, with_padding=True)
     else:  # another kernel recorded it, or it was cut down
         add_table_for_each_row(call, snapshot, causal)
-    return call
 
 
 def flashmla(
@@ -193,6 +198,53 @@ def flashmla(
     else:  # this kernel fills its empty plan by itself
         plan, _ = module.get_mla_metadata()
         output, _ = module.flash_mla_with_kvcache(tile_scheduler_metadata=plan, **arguments)
+    return {"output": output.flatten(0, 1)}
+
+
+def tokenspeed_call(snapshot: Snapshot, _: Release) -> Call:
+    _require_no_window(snapshot, "vLLM's call of TokenSpeed")
+    if snapshot.operand("kv_cache").tensor.element_size() > 1:
+        raise UnavailableError("vLLM runs TokenSpeed only on an FP8 cache")
+    q_scale, k_scale = real(snapshot, "q_scale"), real(snapshot, "k_scale")
+    call = Call(
+        tokenspeed,
+        {
+            "kv_lora_rank": integer(snapshot, "kv_lora_rank"),
+            "max_seq_len": bounds(snapshot)["max_seqlen_k"],
+            "softmax_scale": real(snapshot, "softmax_scale") * q_scale * k_scale,
+            "output_scale": k_scale,
+            "min_splits": integer(snapshot, "min_splits", 1),
+        },
+    )
+    _add_uniform_batch(call, snapshot)
+    return call
+
+
+def tokenspeed(
+    query: torch.Tensor,
+    block_table: torch.Tensor,
+    kv_lora_rank: int,
+    min_splits: int,
+    query_start_loc: torch.Tensor | None = None,  # unused, as all requests have as many rows
+    **arguments: Any,
+) -> dict[str, torch.Tensor]:
+    import tokenspeed_mla
+
+    if min_splits > 1:  # earlier versions have no such parameter
+        arguments["min_split_kv"] = min_splits
+    rows, heads, width = query.shape
+    q = query.view(len(block_table), -1, heads, width)
+    # Each split of a row has a latent and a sum for each head. Few rows fill the GPU with splits.
+    splits = max(tokenspeed_mla.get_num_sm(query.device) * q.shape[1], rows * min_splits)
+    size = splits * max(heads, 128) * (kv_lora_rank + 1) * 4
+    output = tokenspeed_mla.tokenspeed_mla_decode(
+        query=q,
+        workspace_buffer=torch.empty(size, dtype=torch.int8, device=query.device),
+        kv_lora_rank=kv_lora_rank,
+        qk_rope_head_dim=width - kv_lora_rank,
+        block_tables=block_table,
+        **arguments,
+    )
     return {"output": output.flatten(0, 1)}
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from rig import Fault
-from tests.engines.vllm.support.harness import CHUNKED, LONG, SHORT
+from tests.engines.vllm.support.harness import CHUNKED, LONG, SHORT, snapshot_of
 from tests.engines.vllm.support.replayed import assert_same_call
 from tests.helpers import cli_json
 from tests.replay import offline
@@ -30,6 +30,27 @@ def test_the_kernel_gets_the_arguments_that_vllm_gave_it(traced, leaf, options, 
     fault = Fault(leaf, layer=1, times=1, witness=True, **options)
     _, [incident] = traced.run(prompts, fault)
     assert_same_call(traced, incident, fault)
+
+
+def test_a_decode_is_replayed_on_the_kernel_that_the_servers_tuner_chose(traced):
+    def tune(worker, is_tuned):
+        """As if the second kernel had been the faster at start-up."""
+        from flashinfer.autotuner import AutoTuner
+
+        if is_tuned:
+            AutoTuner.get().search_cache = lambda *_, **__: (True, 1, 7, None)
+        else:
+            del AutoTuner.get().search_cache
+
+    fault = Fault("decode", layer=1, times=1, witness=True)
+    traced.engine.on_workers(tune, True)
+    try:
+        _, [incident] = traced.run([SHORT], fault)
+    finally:
+        traced.engine.on_workers(tune, False)
+    choice = ["_BatchMLAPagedAttentionCuteDslMonolithicBackend", 7]
+    assert snapshot_of(incident).scalars["tactics"] == {"trtllm_batch_decode_mla": choice}
+    assert assert_same_call(traced, incident, fault)["backend"] == "cute-dsl"
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """The child process of an `Engine`: holds the `LLM`, and runs the functions sent to it."""
 
 import gc
+import multiprocessing
 import pickle
 import sys
 import traceback
-from multiprocessing.connection import Connection
+from collections.abc import Callable
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -17,6 +20,8 @@ def main(connection: "Connection[Any, Any]") -> None:
     try:
         from vllm import LLM
 
+        registry: Any = import_module("vllm.model_executor.models.registry")
+        registry._run_in_subprocess = _run_in_fork
         llm = LLM(**options)
     except Exception as error:
         _report(connection, error)
@@ -28,6 +33,18 @@ def main(connection: "Connection[Any, Any]") -> None:
         llm.llm_engine.engine_core.shutdown()
         # Spares the interpreter seconds of collecting garbage on its way out.
         gc.freeze()
+
+
+def _run_in_fork(fn: Callable[[], Any]) -> Any:
+    """To inspect a model's class for the first time, vLLM would start and fill a new Python."""
+    ours, theirs = Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(fn()))
+    child.start()
+    theirs.close()
+    try:
+        return ours.recv()
+    finally:
+        child.join()
 
 
 def _serve(connection: "Connection[Any, Any]", llm: Any) -> None:

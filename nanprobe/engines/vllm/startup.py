@@ -36,7 +36,7 @@ _LAYER_SEAMS: dict[str, Callable[[Plan], None]] = {
     "MLA": mla.watch,
     "recurrent layers": recurrent.watch,
     "MoE": moe.watch,
-    "dense layers": dense.watch,
+    "dense layers": dense.watch,  # and a coarse site for any block that the others have left
     "the list of layers": inventory.list_gaps,  # last, since it lists what has no site
 }
 
@@ -123,6 +123,8 @@ def _watch_layers(plan: Plan) -> None:
         for name, watch in _LAYER_SEAMS.items():
             with plan.seam(name):
                 watch(plan)
+        with plan.seam("the list of layers"):
+            inventory.list_outsiders(plan, [plan.model])
 
 
 def follow_blind(worker: Worker, settings: Settings) -> None:

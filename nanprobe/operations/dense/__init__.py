@@ -1,4 +1,7 @@
-"""Dense layers: linear layers, MLPs, other modules and the logits, and the values between them."""
+"""Dense layers: linear layers, MLPs, other modules and the logits, and the values between them.
+
+A block that has no finer site is one too: nothing is known of it but its input and its output.
+"""
 
 from functools import partial
 
@@ -8,6 +11,8 @@ from nanprobe.operations.spec import Columns, Kind, Operand, Operation, Scan
 _LINEAR = Kind("linear", "{site} ({backend})")
 _MODULE = Kind("module", "{site} ({backend})", feeds_residual=True)
 _LOGITS = Kind("logits", "the logits layer ({backend})")
+_MIXER = Kind("mixer", "the mixer {site} ({backend})", part_of_layer="mixer", feeds_residual=True)
+_FEED_FORWARD = Kind("feed_forward", "the feed-forward {site} ({backend})", feeds_residual=True)
 
 _input = partial(Operand, role=Role.INPUT, scan=Scan.FINITE)
 _OPERANDS = (Operand("output", Role.OUTPUT, scan=Scan.FINITE), _input("input"))
@@ -15,6 +20,7 @@ _operation = partial(Operation, family=__name__, kind=_MODULE, operands=_OPERAND
 _passing = partial(
     _operation, why_no_reference="this site only watches values pass, and computes nothing"
 )
+_whole = partial(_operation, why_no_reference="this block is watched whole, as a black box")
 
 LINEAR = _operation(name="linear", kind=_LINEAR)
 QUANTIZED_LINEAR = _operation(name="quantized_linear", kind=_LINEAR)
@@ -32,6 +38,10 @@ EMBEDDINGS = _passing(name="embeddings", operands=(_input("inputs_embeds"),))
 HIDDEN_STATES = _passing(
     name="hidden_states", operands=(_input("hidden_states"), _input("residual"))
 )
+MIXER = _whole(name="mixer", kind=_MIXER)
+FEED_FORWARD = _whole(name="feed_forward", kind=_FEED_FORWARD)
 
-OPERATIONS = (LINEAR, QUANTIZED_LINEAR, GATED_MLP, MLP, MODULE, LOGITS, EMBEDDINGS, HIDDEN_STATES)
-KINDS = (_LINEAR, _MODULE, _LOGITS)
+BLOCKS = (MIXER, FEED_FORWARD)
+_LAYERS = (LINEAR, QUANTIZED_LINEAR, GATED_MLP, MLP, MODULE, LOGITS)
+OPERATIONS = (*_LAYERS, EMBEDDINGS, HIDDEN_STATES, *BLOCKS)
+KINDS = (_LINEAR, _MODULE, _LOGITS, _MIXER, _FEED_FORWARD)

@@ -44,7 +44,8 @@ def test_the_norms_input_is_held_only_if_its_output_went_in(call, is_compiled):
 
     norm, first, last, probes = Norm(), linear(), linear(), []
     up, down = GemmWatcher(first), GemmWatcher(last)
-    up.norm, up.holds_input, up.held = NormWatcher(norm), True, down.held
+    up.norms, up.holds_input, up.held = NormWatcher(), True, down.held
+    up.norms.add(norm)
     down.site = SimpleNamespace(probe=lambda tensors, _, values: probes.append((tensors, values)))
     through_norm, value, is_residual = CALLS[call]
 
@@ -56,7 +57,7 @@ def test_the_norms_input_is_held_only_if_its_output_went_in(call, is_compiled):
     run(torch.ones(1, 4), torch.full((1, 4), 2.0))
     [(tensors, values)] = probes
     assert (tensors["input"].unique().tolist(), values) == ([value], [is_residual])
-    assert up.norm.held.items == down.held.items == []
+    assert up.norms.held.items == down.held.items == []
 
 
 def test_a_models_own_subclass_of_the_unquantised_method_is_unquantised():

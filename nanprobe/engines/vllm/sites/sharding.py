@@ -15,6 +15,16 @@ def may_get_a_shard(plan: Plan, linear: LinearBase) -> bool:
     return plan.config.parallel_config.tensor_parallel_size > 1 and linear.disable_tp
 
 
+def may_shard_blocks(plan: Plan) -> bool:
+    """Whether the model's own code may hand any block a shard. Each model has its own switch."""
+    parallel = plan.config.parallel_config
+    switches = (item for _, module in plan.modules() for item in vars(module).items())
+    return parallel.tensor_parallel_size > 1 and (
+        parallel.use_sequence_parallel_moe
+        or any("sequence_parallel" in name and value is True for name, value in switches)
+    )
+
+
 def first_row(rows: int) -> int:
     """Find where this rank's shard starts in the batch."""
     from vllm.distributed import get_tp_group

@@ -18,7 +18,9 @@ from nanprobe.operations import kind_named
 from nanprobe.tracer.site import Site, layer_index
 from nanprobe.tracer.writer.weights import Weight
 
-_FIRST_NORM = re.compile(r"input_|attn_norm|attention_norm|self_attn_layer_norm|ln_1|norm1?$")
+# A norm of any other name may run before the layer's mixer.
+_NORM = re.compile(r"norm|(?:^|_)ln(?:_|$)")
+_LATER = re.compile(r"post|final|ff|mlp|moe|feed|[2-9]$")
 
 
 def weights_between(plan: Plan, clean: str | None, site: Site) -> Iterator[Weight]:
@@ -27,7 +29,7 @@ def weights_between(plan: Plan, clean: str | None, site: Site) -> Iterator[Weigh
     if site.model != "target":
         return
     first, last = _depth(clean), _depth(site.name)
-    is_attention = kind_named(site.kind).part_of_layer == "attention"
+    is_mixer = bool(kind_named(site.kind).part_of_layer)
     # A snapshot has the weights of these sites.
     blocks = tuple(f"{each.name}." for each in plan.sites if kind_named(each.kind).feeds_residual)
     listed = set()
@@ -39,7 +41,7 @@ def weights_between(plan: Plan, clean: str | None, site: Site) -> Iterator[Weigh
         is_elsewhere = f"{path}.".startswith(blocks) or hasattr(module, "local_num_experts")
         if not first <= depth <= last or is_elsewhere or isinstance(module, ParallelLMHead):
             continue
-        if is_attention and depth == last and _follows_attention(path, module, site):
+        if is_mixer and depth == last and _follows_mixer(path, module, site):
             continue
         if module not in listed:
             listed.add(module)
@@ -56,15 +58,15 @@ def _depth(site: str | None) -> float:
     return math.inf if (layer := layer_index(site or "")) is None else layer
 
 
-def _follows_attention(path: str, module: nn.Module, attention: Site) -> bool:
-    """Whether a module of the same layer runs only after the attention kernel."""
+def _follows_mixer(path: str, module: nn.Module, mixer: Site) -> bool:
+    """Whether a module of the same layer runs only after the mixer's kernel."""
     from vllm.model_executor.layers.linear import RowParallelLinear
 
-    def part(name: str) -> str:
-        return name.partition(f".{layer_index(name)}.")[2].partition(".")[0]
-
-    is_beside = part(path) != part(attention.name) and not _FIRST_NORM.match(part(path))
-    return is_beside or isinstance(module, RowParallelLinear)
+    own, other = (name.partition(f".{layer_index(name)}.")[2] for name in (path, mixer.name))
+    part = own.partition(".")[0]
+    is_beside = part != other.partition(".")[0]
+    may_be_first = _NORM.search(part) and not _LATER.search(part)
+    return (is_beside and not may_be_first) or isinstance(module, RowParallelLinear)
 
 
 def _own_weights(path: str, module: nn.Module) -> Iterator[Weight]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,6 +35,7 @@ _LAYOUTS = {
     "TritonFp8BlockScaledMMKernel": "fp8.plain",
 }
 _INT4 = ("uint4", "uint4b8")
+_WRAPPED = "base_layer"
 
 
 def is_unquantized(linear: torch.nn.Module) -> bool:
@@ -45,10 +47,27 @@ def kernel_name(linear: LinearBase) -> str:
     return type(_kernel(linear)).__name__
 
 
+def parts(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """List a module and all inside it, under the paths that they had before LoRA wrapped them."""
+    for path, part in module.named_modules(prefix=prefix):
+        if unwrapped(part) is part:
+            yield ".".join(each for each in path.split(".") if each != _WRAPPED), part
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the layer inside a LoRA layer, and any other module as it is."""
+    return module._modules.get(_WRAPPED) or module
+
+
+def as_called(linear: nn.Module, owner: nn.Module) -> nn.Module:
+    """Find the LoRA layer in `owner` that wraps this one. Without one, return the layer itself."""
+    return next(each for each in owner.modules() if unwrapped(each) is linear)
+
+
 def parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     """List the weights of a module and its children, under the names that kernels use."""
     found = {}
-    for path, part in module.named_modules(prefix=prefix):
+    for path, part in parts(module, prefix):
         kernel = kernel_name(part) if hasattr(part, "quant_method") else ""
         for name, tensor in own_parameters(part).items():
             found[f"{path}.{name}".lstrip(".")] = readable(name, tensor, kernel)
@@ -77,7 +96,7 @@ def describe(module: nn.Module, prefix: str = "") -> dict[str, Any]:
     from vllm.model_executor.layers.linear import LinearBase
 
     scalars: dict[str, Any] = {}
-    for path, part in module.named_modules(prefix=prefix):
+    for path, part in parts(module, prefix):
         if isinstance(part, LinearBase):
             scalars |= {f"{path}.{key}".lstrip("."): each for key, each in _settings(part).items()}
     names = parameters(module, prefix)
@@ -88,7 +107,7 @@ def structure(mlp: nn.Module, prefix: str = "") -> dict[str, Any]:
     """Build the scalars `layers` and `function`, for two linear layers around an activation."""
     from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
-    children = dict(mlp.named_children())
+    children = {name: unwrapped(each) for name, each in mlp.named_children()}
     layers = [name for name, each in children.items() if isinstance(each, LinearBase)]
     layers.sort(key=lambda name: isinstance(children[name], RowParallelLinear))
     known = {name: found for name, each in children.items() if (found := formulas.describe(each))}

@@ -1,4 +1,4 @@
-"""Small configurations of vLLM's own models, which need no weights."""
+"""Small models: configurations that need no weights, and checkpoints that Transformers makes."""
 
 import json
 
@@ -48,7 +48,6 @@ CONFIGS = {
         "index_n_heads": 64,
         "index_head_dim": 128,
     },
-    "OPTForCausalLM": {"model_type": "opt", "ffn_dim": 128, "word_embed_proj_dim": 128},
 }
 
 
@@ -57,4 +56,18 @@ def write_config(architecture, folder):
     config = {**_COMMON, **CONFIGS[architecture], "architectures": [architecture]}
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder, config["vocab_size"])
+    return folder
+
+
+def write_checkpoint(kind, folder, **settings):
+    """A random model of three layers, as Transformers builds and saves that kind."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    names = ("vocab_size", "hidden_size", "num_attention_heads", "max_position_embeddings")
+    sizes = {name: _COMMON[name] for name in (*names, "bos_token_id", "eos_token_id")}
+    config = AutoConfig.for_model(kind, **sizes, num_hidden_layers=3, **settings)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).half().save_pretrained(folder)
+    write_tokenizer(folder, config.vocab_size)
     return folder

@@ -24,15 +24,13 @@ def traced(tmp_path_factory):
         yield traced
 
 
-def test_the_recurrent_layer_and_the_null_block_are_listed(traced):
+def test_only_the_null_block_is_listed(traced):
     with traced.bad_weight("model.layers.1.mixer.down_proj.weight"):
         _, [incident] = traced.run([SHORT], max_tokens=1)
     # Its dense MLP is named as its attention is.
     assert (incident["origin"]["site"], incident["cause"]) == ("model.layers.1.mixer", "bad_weight")
-    gaps = {each["site"]: each["reason"] for each in incident["unwatched"]}
-    assert list(gaps) == ["model.layers.0.mixer", "the null block"]
-    assert "MambaMixer2" in gaps["model.layers.0.mixer"]
-    assert "not watching model.layers.0.mixer" in traced.engine.log
+    assert [each["site"] for each in incident["unwatched"]] == ["the null block"]
+    assert "not watching the null block" in traced.engine.log
 
 
 def test_a_block_that_the_kernel_reads_as_several_pages_is_kept(traced):
@@ -102,28 +100,23 @@ def sites_and_gaps(worker, folder):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "watched", "listed"),
+    ("architecture", "watched"),
     [
         (
             "Qwen3NextForCausalLM",
-            {"0.mlp.experts", "1.self_attn.attn", "1.mlp.experts"},
-            {"0.linear_attn"},
+            {"0.linear_attn", "0.mlp.experts", "1.self_attn.attn", "1.mlp.experts"},
         ),
         (
             "DeepseekV32ForCausalLM",
             {"0.self_attn", "0.mlp", "1.self_attn", "1.mlp.experts"},
-            {"0.self_attn.indexer.k_cache", "1.self_attn.indexer.k_cache"},
         ),
-        ("OPTForCausalLM", {"0.self_attn.attn", "1.self_attn.attn"}, {"0.fc2", "1.fc2"}),
     ],
 )
-def test_every_layer_of_another_model_has_a_site_or_is_listed(
-    traced, tmp_path, architecture, watched, listed
-):
+def test_every_layer_of_another_model_has_a_site(traced, tmp_path, architecture, watched):
     [found] = traced.engine.on_workers(
         sites_and_gaps, write_config(architecture, tmp_path / "model")
     )
-    assert [{name.rpartition("layers.")[2] for name in each} for each in found] == [watched, listed]
+    assert [{name.rpartition("layers.")[2] for name in each} for each in found] == [watched, set()]
 
 
 def test_a_cache_write_that_may_be_fused_with_rope_names_both_kernels(traced, model):

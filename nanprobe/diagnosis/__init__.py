@@ -14,6 +14,13 @@ from nanprobe.operations.common.diagnosis import Diagnosis, Finding, describe, d
 from nanprobe.text import listed
 
 _WEIGHTS_LISTED = 8
+_MAY_BE_AN_ADAPTERS = (
+    Cause.BAD_INPUT,
+    Cause.PADDING_LEAK,
+    Cause.UNKNOWN,
+    Cause.OVERFLOW,
+    Cause.COMPUTED,
+)
 _PARAMETER = re.compile(r"The parameter ([^\s\[]+)")  # as every `bad_weights` hook words it
 
 
@@ -37,12 +44,20 @@ class Sighting:
     read_spoilt_blocks: bool = False  # that an earlier hit wrote
     # It is slow, so it is called only for a bad input.
     search_weights: Callable[[], WeightSearch] = lambda: WeightSearch([], [])
+    # The same for the requests' own adapters, which no snapshot holds. False looks in the site.
+    search_adapters: Callable[[bool], WeightSearch] = lambda _: WeightSearch([], [])
 
 
 def diagnose(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
     """Decide the cause, and gather the sentences that support it."""
     finding = _decide(sighting, snapshot)
     evidence = list(finding.evidence)
+    if finding.cause in _MAY_BE_AN_ADAPTERS and not finding.from_other_rank:
+        is_upstream = finding.cause is Cause.BAD_INPUT
+        bad, lines = sighting.search_adapters(is_upstream)
+        evidence += lines[:_WEIGHTS_LISTED]
+        if bad:
+            finding = Finding(Cause.BAD_WEIGHT, [], weights=bad, weights_are_upstream=is_upstream)
     if finding.cause is Cause.BAD_INPUT and not finding.from_other_rank:
         bad, lines = sighting.search_weights()
         evidence += lines[:_WEIGHTS_LISTED]

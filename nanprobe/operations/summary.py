@@ -95,7 +95,11 @@ def summarize(record: Record) -> str:
     since = f"after {clean}" if clean else "before the first watched site"
     what = describe_site(origin)
     if origin.model == "draft":
-        what, since = "the draft model's logits layer", "inside the draft model"
+        since = "inside the draft model"
+        if origin.layer is None:
+            what = "the draft model's logits layer"
+        else:
+            where = where.replace(" in layer", " in the draft model's layer", 1)
     if not what.startswith(origin.site):
         what = what[0].upper() + what[1:]
     kind = kind_named(origin.kind)

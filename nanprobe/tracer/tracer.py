@@ -13,6 +13,7 @@ from nanprobe.device import layout
 from nanprobe.device.ledger import UNLIMITED, Buffers, site_words
 from nanprobe.device.link import HostLink
 from nanprobe.device.selftest import self_test
+from nanprobe.diagnosis import WeightSearch
 from nanprobe.errors import NanprobeError, log
 from nanprobe.incident.orders import Orders
 from nanprobe.incident.record import Unwatched
@@ -30,7 +31,7 @@ from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import Step, StepBatch, Ticket
 from nanprobe.tracer.storage.outbox import Outbox
 from nanprobe.tracer.threads import DiskWatch
-from nanprobe.tracer.writer.incidents import IncidentWriter
+from nanprobe.tracer.writer.incidents import IncidentWriter, SearchAdapters
 from nanprobe.tracer.writer.ranks import OtherRanks
 from nanprobe.tracer.writer.snapshots import SnapshotReader
 from nanprobe.tracer.writer.thread import WriterThread
@@ -52,6 +53,7 @@ class Tracer:
         gaps: Sequence[Unwatched] = (),
         *,
         weights_between: WeightsBetween = lambda *_: (),
+        search_adapters: SearchAdapters = lambda *_: WeightSearch([], []),
     ) -> None:
         """Start tracing. `rows` has each row space's size. DRAFT's also bounds the requests."""
         self_test(link, settings.kernels)
@@ -78,6 +80,7 @@ class Tracer:
             gaps,
             steps=lambda: self._steps,
             weights_between=weights_between,
+            search_adapters=search_adapters,
         )
         self.coverage, self._readback = self.background.coverage, self.background.readback
 
@@ -243,6 +246,7 @@ class Background:
         *,
         steps: Callable[[], int],
         weights_between: WeightsBetween,
+        search_adapters: SearchAdapters,
     ) -> None:
         self.is_ready = self.is_paused = False
         self._settings, self._sites, self._identity, self._steps = settings, sites, identity, steps
@@ -258,6 +262,7 @@ class Background:
             identity,
             snapshots=snapshots,
             search_weights=functools.partial(search_weights, link, weights_between),
+            search_adapters=search_adapters,
             outbox=self.outbox,
             ranks=OtherRanks(settings.dir, identity),
             unwatched=self.coverage.unwatched,

@@ -4,9 +4,10 @@ Importing this package does not import vLLM: every engine lives in a child proce
 """
 
 from rig.checkpoints import checkpoint
-from rig.draft import MTP, add_draft
+from rig.draft import MTP, add_draft, eagle3
 from rig.engine import Engine, Reply
 from rig.faults import LEAVES, Fault
+from rig.lora import lora_adapter
 from rig.options import MODES
 from rig.process import RigError
 from rig.qwen import as_qwen3
@@ -24,4 +25,6 @@ __all__ = [
     "add_draft",
     "as_qwen3",
     "checkpoint",
+    "eagle3",
+    "lora_adapter",
 ]

@@ -16,7 +16,7 @@ class SitePlan:
         self.traced: list[Site] = []  # those that torch.compile sees
         self.cache_checks: list[Callable[[], None]] = []  # run after warm-up, on the real cache
         # Lists something as unwatched, with the reason. The tracer takes this over once it exists.
-        self.skip: Callable[[str, str], None] = lambda *gap: self.gaps.append(Unwatched(*gap))
+        self.skip: Callable[[str, str], None] = self.list_gap
         self.is_serving = False
         self.batch: StepBatch | None = None  # of the latest real step
         self.step: Step | None = None  # the real step that is being traced; None while paused
@@ -27,6 +27,9 @@ class SitePlan:
         if traced:
             self.traced.append(site)
         return site
+
+    def list_gap(self, site: str, reason: str) -> None:
+        self.gaps.append(Unwatched(site, reason))
 
     @contextlib.contextmanager
     def seam(self, site: str) -> Iterator[None]:

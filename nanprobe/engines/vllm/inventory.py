@@ -5,7 +5,7 @@ of cannot pass in silence.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -34,7 +34,7 @@ def list_gaps(plan: Plan) -> None:
     """List every layer that has no site as unwatched. Call it after all sites are added."""
     known = {site.group or site.name for site in plan.sites} | {gap.site for gap in plan.gaps}
     whole = [site.name for site in plan.sites if site.operation in BLOCKS]
-    paths = {module: path for path, module in plan.model.named_modules()}
+    paths = {module: path for path, module in plan.modules()}
     for layer in _registered(plan).values():
         if not (path := paths.get(layer)) or path in known:
             continue
@@ -50,11 +50,14 @@ def list_gaps(plan: Plan) -> None:
             plan.skip(block.path, f"there is no site for a {type(block.module).__name__}")
 
 
-def list_outsiders(plan: Plan, models: Iterable[nn.Module]) -> None:
-    """List the layers that vLLM knows, and that are part of none of these models."""
-    inside = {module for model in models for module in model.modules()}
+def list_outsiders(plan: Plan) -> None:
+    """List the layers that vLLM knows, and that no seam has looked at."""
+    inside = {module for each in (plan, plan.draft) if each for _, module in each.modules()}
+    paths = {module: path for path, module in plan.model.named_modules()}
     for name, layer in _registered(plan).items():
-        if layer not in inside:
+        if layer not in inside and layer in paths:
+            plan.skip(paths[layer], f"there is no site for a {type(layer).__name__}")
+        elif layer not in inside:
             plan.skip(name, "it lies outside the target model, as a draft model's layers do")
 
 
@@ -109,12 +112,13 @@ def _registered(plan: Plan) -> dict[str, nn.Module]:
 def _decoder_layers(plan: Plan) -> Iterator[tuple[str, nn.Module]]:
     """Find the decoder layers: the members of the outermost lists with a registered layer."""
     registered, inside = set(_registered(plan).values()), set[nn.Module]()
-    for path, module in plan.modules():
+    paths = {module: path for path, module in plan.modules()}
+    for module in paths:
         if isinstance(module, nn.ModuleList | nn.ModuleDict) and module not in inside:
             parts = set(module.modules())
             if not registered.isdisjoint(parts):
                 inside |= parts
-                yield from ((f"{path}.{name}", each) for name, each in module.named_children())
+                yield from ((paths[each], each) for each in module.children() if each in paths)
 
 
 def _is_decoder_layer(module: nn.Module, registered: frozenset[nn.Module]) -> bool:
@@ -130,7 +134,7 @@ def _is_decoder_layer(module: nn.Module, registered: frozenset[nn.Module]) -> bo
 
 
 def _loose_mlp(path: str, layer: nn.Module) -> Block | None:
-    """Gather the linear layers that a decoder layer calls itself. They go by the last one's name."""
+    """Gather the linear layers that a decoder layer calls itself, under the last one's name."""
     own = {name: each for name, each in layer.named_children() if _is_linear(each)}
     if not (last := [name for name, each in own.items() if closing_layers(each)]):
         return None

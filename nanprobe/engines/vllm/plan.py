@@ -25,6 +25,7 @@ class Plan(SitePlan):
         self.runner, self.config = worker.model_runner, worker.vllm_config
         self.seams = _seams_of(self.runner)
         self.model: nn.Module = worker.get_model()
+        self.draft: Plan | None = None  # that of a draft model whose layers are watched
 
     @property
     def is_compiled(self) -> bool:

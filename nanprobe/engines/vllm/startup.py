@@ -7,17 +7,18 @@ now lies outside the sleep pool and is counted before vLLM sizes its KV cache.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanprobe.device.link import HostLink
 from nanprobe.engines.common.patching import observe
-from nanprobe.engines.vllm import compile_cache, inventory, lifecycle, steps
+from nanprobe.engines.vllm import compile_cache, draft, inventory, lifecycle, steps
 from nanprobe.engines.vllm.older import draft_v1, runner_v1
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sites import attention, dense, hidden_states, logits, mla, moe, recurrent
 from nanprobe.engines.vllm.weights import check
+from nanprobe.engines.vllm.weights.adapters import Adapters
 from nanprobe.engines.vllm.weights.between import weights_between
 from nanprobe.errors import NanprobeError, log
 from nanprobe.incident.workers import WorkerState
@@ -39,6 +40,7 @@ _LAYER_SEAMS: dict[str, Callable[[Plan], None]] = {
     "dense layers": dense.watch,  # and a coarse site for any block that the others have left
     "the list of layers": inventory.list_gaps,  # last, since it lists what has no site
 }
+_TARGET_ONLY = ("recurrent layers",)  # their states are scanned once, before the target's forward
 
 
 def start(worker: Worker, settings: Settings) -> Tracer | None:
@@ -68,11 +70,24 @@ def _start(worker: Worker, plan: Plan, settings: Settings) -> Tracer:
     logits.watch(plan)
     with plan.seam("the draft model"):
         (draft_v1.watch if runner_v1.is_present(plan.runner) else logits.watch_draft)(plan)
+    adapters = Adapters(plan)
+    with plan.seam("the LoRA adapters"):
+        adapters.watch()
     identity = _identify(worker, settings)
     rows = steps.row_capacities(plan.runner)
     assert worker.device is not None
     link, between = HostLink(worker.device), functools.partial(weights_between, plan)
-    tracer = Tracer(settings, link, plan.sites, rows, identity, plan.gaps, weights_between=between)
+    tracer = Tracer(
+        settings,
+        link,
+        plan.sites,
+        rows,
+        identity,
+        plan.gaps,
+        weights_between=between,
+        search_adapters=adapters.search,
+    )
+    adapters.note = tracer.note
     try:
         _follow(worker, plan, tracer, settings, identity.rank)
     except Exception:
@@ -120,11 +135,21 @@ def _watch_layers(plan: Plan) -> None:
     elif plan.config.cache_config.kv_sharing_fast_prefill:
         plan.skip("the layers", "with fast prefill, the later ones run on other rows")
     else:
-        for name, watch in _LAYER_SEAMS.items():
+        _run_seams(plan)
+        with plan.seam("the draft model's layers"):
+            if own := draft.plan_for(plan):
+                _run_seams(own, without=_TARGET_ONLY)
+                own.join()
+                plan.draft = own
+        with plan.seam("the list of layers"):
+            inventory.list_outsiders(plan)
+
+
+def _run_seams(plan: Plan, without: Container[str] = ()) -> None:
+    for name, watch in _LAYER_SEAMS.items():
+        if name not in without:
             with plan.seam(name):
                 watch(plan)
-        with plan.seam("the list of layers"):
-            inventory.list_outsiders(plan, [plan.model])
 
 
 def follow_blind(worker: Worker, settings: Settings) -> None:

@@ -81,6 +81,8 @@ class HitFinder:
             fresh = [place for place in owners if place not in bad_so_far]
             if not fresh and found.space != layout.POOLED:
                 continue
+            if bad_so_far:  # a draft's site has rows in two spaces, and the first has the arena
+                found = replace(found, generation=0)
             bad_so_far.update(fresh)
             news = fresh
             if site.expects_poison or found.flags & layout.BAD_INPUT:
@@ -100,7 +102,8 @@ class HitFinder:
                 is_aftermath,
                 words,
             )
-            yield from self._by_poison(hit, seen) if news and seen.space == layout.TOKENS else [hit]
+            may_spoil = news and seen.space == layout.TOKENS and site.model == "target"
+            yield from self._by_poison(hit, seen) if may_spoil else [hit]
             if news:
                 earlier = earlier or site.name
 
@@ -145,8 +148,8 @@ class HitFinder:
     def _remember(self, step: Step, hits: list[Hit]) -> None:
         names, poisoned = step.batch.request_ids, self._poisoned
         present = [name for name in names if name in poisoned]
-        # A fault in the logits, the sampler or a draft leaves the cache clean.
-        in_layers = (hit for hit in hits if hit.site.space in _IN_LAYERS)
+        # A fault in the logits, the sampler or a draft leaves the target's cache clean.
+        in_layers = (x for x in hits if x.site.space in _IN_LAYERS and x.site.model == "target")
         present += [names[place] for hit in in_layers for place in hit.affected]
         for name in present:
             poisoned[name] = step.number

@@ -58,6 +58,9 @@ _TO_REPLAY = (Cause.COMPUTED, Cause.OVERFLOW)  # for these, the first whole snap
 _NO_ARENA = "The arena was holding another fault, or this site's snapshots were being rationed."
 _READ_FAILED = "Reading it failed. See the server's log."
 
+# Looks into the adapters of a hit's requests: before its site if the flag is set, or else in it.
+SearchAdapters = Callable[[Hit, bool], WeightSearch]
+
 
 class IncidentWriter:
     """Builds each record and hands it to the outbox. Only the writer thread calls it."""
@@ -69,6 +72,7 @@ class IncidentWriter:
         *,
         snapshots: SnapshotReader,
         search_weights: Callable[[Hit], WeightSearch],
+        search_adapters: SearchAdapters,
         outbox: Outbox,
         ranks: OtherRanks,
         unwatched: Callable[[], list[Unwatched]],
@@ -76,6 +80,7 @@ class IncidentWriter:
     ) -> None:
         self.counts = Counts(outbox, ranks)
         self._ranks, self._search_weights = ranks, search_weights
+        self._search_adapters = search_adapters
         self._sites, self._identity = sites, identity
         self._snapshots, self._outbox = snapshots, outbox
         self._unwatched, self._exposure = unwatched, exposure
@@ -175,6 +180,7 @@ class IncidentWriter:
             unscanned=hit.unscanned,
             cache_advice=self._cache_advice,
             search_weights=lambda: self._search_weights(hit),
+            search_adapters=lambda is_upstream: self._search_adapters(hit, is_upstream),
             read_spoilt_blocks=_is_reader(hit),
         )
         if saved:

@@ -125,7 +125,9 @@ def _watch_submodules(plan: Plan) -> None:
     opaque: list[Any] = [*runners, *(m for _, m in modules if isinstance(m, AttentionLayerBase))]
     inside = {part for each in opaque for part in each.modules()}
     routers = {each.gate for each in runners.values()}
-    wrappers = {inner: each for _, each in modules if (inner := linears.unwrapped(each)) is not each}
+    wrappers = {
+        inner: each for _, each in modules if (inner := linears.unwrapped(each)) is not each
+    }
     for path, module in modules:
         if any(name in path for name in _OTHER_ROWS) or (
             module in inside and module not in routers

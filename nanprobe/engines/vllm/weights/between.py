@@ -14,6 +14,7 @@ from torch import nn
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sites import hidden_states
 from nanprobe.engines.vllm.weights.check import dense_weights
+from nanprobe.engines.vllm.weights.linears import unwrapped
 from nanprobe.operations import kind_named
 from nanprobe.tracer.site import Site, layer_index
 from nanprobe.tracer.writer.weights import Weight
@@ -24,12 +25,23 @@ _LATER = re.compile(r"post|final|ff|mlp|moe|feed|[2-9]$")
 
 
 def weights_between(plan: Plan, clean: str | None, site: Site) -> Iterator[Weight]:
+    # A client or a vision tower may have supplied the embeddings.
+    is_optional = site.name == hidden_states.EMBEDDINGS_SITE
+    for path, module in modules_between(plan, clean, site):
+        for weight in _own_weights(path, module):
+            yield replace(weight, may_be_bypassed=is_optional)
+
+
+def modules_between(plan: Plan, clean: str | None, site: Site) -> Iterator[tuple[str, nn.Module]]:
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-    if site.model != "target":
-        return
     first, last = _depth(clean), _depth(site.name)
     is_mixer = bool(kind_named(site.kind).part_of_layer)
+    if site.model != "target":
+        if plan.draft is None:
+            return
+        # A draft is small, and its output comes round to its input, so all of it is searched.
+        plan, first, last, is_mixer = plan.draft, -math.inf, math.inf, False
     # A snapshot has the weights of these sites.
     blocks = tuple(f"{each.name}." for each in plan.sites if kind_named(each.kind).feeds_residual)
     listed = set()
@@ -45,11 +57,7 @@ def weights_between(plan: Plan, clean: str | None, site: Site) -> Iterator[Weigh
             continue
         if module not in listed:
             listed.add(module)
-            # A client or a vision tower may have supplied the embeddings.
-            is_optional = site.name == hidden_states.EMBEDDINGS_SITE
-            yield from (
-                replace(each, may_be_bypassed=is_optional) for each in _own_weights(path, module)
-            )
+            yield path, module
 
 
 def _depth(site: str | None) -> float:
@@ -66,7 +74,7 @@ def _follows_mixer(path: str, module: nn.Module, mixer: Site) -> bool:
     part = own.partition(".")[0]
     is_beside = part != other.partition(".")[0]
     may_be_first = _NORM.search(part) and not _LATER.search(part)
-    return (is_beside and not may_be_first) or isinstance(module, RowParallelLinear)
+    return (is_beside and not may_be_first) or isinstance(unwrapped(module), RowParallelLinear)
 
 
 def _own_weights(path: str, module: nn.Module) -> Iterator[Weight]:

@@ -1,7 +1,6 @@
 """Speculative decoding, under graphs and with an FP8 cache."""
 
 import math
-import re
 
 import pytest
 import torch
@@ -25,8 +24,7 @@ def traced(tmp_path_factory):
 def test_healthy_traffic_and_dirty_padding(traced):
     faults = [Fault(leaf, rows="padding") for leaf in ("decode", "moe")]
     assert traced.run([SHORT, LONG], *faults, max_tokens=8)[1] == []
-    drafts = "model.layers.3.self_attn.attn, model.layers.3.mlp.experts"
-    assert re.findall("not watching (.*?):", traced.engine.log) == [drafts]
+    assert "not watching" not in traced.engine.log
 
 
 def test_the_target_is_covered_with_several_rows_a_request(traced):
@@ -49,6 +47,21 @@ def test_the_target_is_covered_with_several_rows_a_request(traced):
         torch.testing.assert_close(replayed[name], witness[name])
 
 
+@pytest.mark.parametrize(
+    ("fault", "kind", "rows"),
+    [
+        (Fault("moe", draft=True, times=1), "moe", 23),
+        (Fault("prefill", draft=True, min_kv_len=20, times=1), "attention.prefill", 23),
+        (Fault("decode", draft=True, min_kv_len=21, times=1), "attention.decode", 2),
+    ],
+)
+def test_a_fault_in_the_drafts_layer_is_named_in_either_pass(traced, fault, kind, rows):
+    replies, [incident] = traced.run([SHORT, LONG], fault, max_tokens=2)
+    assert (blame(incident), incident["origin"]["model"]) == ((kind, 3, "computed"), "draft")
+    snapshot = snapshot_of(incident)
+    assert (affected(incident), snapshot.row_base + snapshot.live_rows) == ([replies[1].id], rows)
+
+
 def test_a_drafts_fault_is_the_drafts_and_hides_no_other(traced):
     [healthy], _ = traced.run([LONG], max_tokens=8)
     [reply], [incident] = traced.run(
@@ -56,8 +69,9 @@ def test_a_drafts_fault_is_the_drafts_and_hides_no_other(traced):
     )
     assert (incident["origin"]["model"], affected(incident)) == ("draft", [reply.id])
     assert reply.token_ids == healthy.token_ids
-    [line] = [each for each in traced.engine.log.splitlines() if "nanprobe: The draft" in each]
+    line = next(each for each in traced.engine.log.splitlines() if incident["id"] in each)
     assert "WARNING" in line
+    assert "draft model's" in line
 
     faults = (
         Fault("moe", draft=True, rows="all"),
@@ -66,7 +80,7 @@ def test_a_drafts_fault_is_the_drafts_and_hides_no_other(traced):
     _, incidents = traced.run([LONG], *faults, max_tokens=8)
     # The draft's site may still be muted, and then its snapshot comes as a second incident.
     found = {(each["origin"]["model"], each["origin"]["kind"]) for each in incidents}
-    assert found == {("draft", "logits"), ("target", "attention.decode")}
+    assert found == {("draft", incident["origin"]["kind"]), ("target", "attention.decode")}
 
 
 def test_healthy_verification_raises_nothing(traced):

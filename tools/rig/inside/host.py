@@ -1,5 +1,6 @@
 """The child process of an `Engine`: holds the `LLM`, and runs the functions sent to it."""
 
+import atexit
 import gc
 import multiprocessing
 import pickle
@@ -30,9 +31,9 @@ def main(connection: "Connection[Any, Any]") -> None:
         connection.send_bytes(pickle.dumps((True, None)))
         _serve(connection, llm)
     finally:
-        llm.llm_engine.engine_core.shutdown()
         # Spares the interpreter seconds of collecting garbage on its way out.
-        gc.freeze()
+        atexit.register(gc.freeze)
+        llm.llm_engine.engine_core.shutdown()
 
 
 def _run_in_fork(fn: Callable[[], Any]) -> Any:

@@ -194,7 +194,8 @@ def prepare(kernel: Kernel, record: Record, snapshot: Snapshot) -> tuple[Call, t
         output, bad = snapshot.operand("output"), snapshot.held_bad_rows()
         outputs = snapshot.outputs.items()
         spoilt = [name for name, each in outputs if len(bad) and call.is_bad(each.take(bad)).any()]
-        if spoilt and set(spoilt).isdisjoint(_KERNELS_OWN):  # a clean run would clear nothing
+        if spoilt and set(spoilt).isdisjoint([*_KERNELS_OWN, *call.layouts]):
+            # A clean run would clear nothing.
             raise UnavailableError(f"the fault is in {spoilt[0]}, which another kernel wrote")
         if call.only_bad_rows and len(bad):
             return call, bad

@@ -40,6 +40,8 @@ The operands are in the file of the same name that ends in .operands.safetensors
 Exits with 1 if the fault reproduces, 0 if not, and 125 if the kernel cannot run.
 """
 
+from __future__ import annotations
+
 import sys
 import traceback
 from pathlib import Path
@@ -96,7 +98,7 @@ def write_script(path: Path, record: Record, snapshot: Snapshot, backend: str | 
         snapshot = at_full_size(record, snapshot)[0]
         call, rows = prepare(kernel, record, snapshot)
         stored = call.stored | {"judged_rows": rows}
-        outputs = [name for name in ("output", "lse") if name in snapshot.tensors]
+        outputs = [name for name in snapshot.outputs if name in ("output", "lse", *call.layouts)]
         judge: Callable[..., torch.Tensor] = call.is_bad
         check = f"{judge.__name__}(values)"
         if record.cause == Cause.MISMATCH:
@@ -112,7 +114,8 @@ def write_script(path: Path, record: Record, snapshot: Snapshot, backend: str | 
         raise NanprobeError(
             f"No script can be written, because {error}. Share the snapshot instead."
         ) from None
-    functions = [call.launch, *_helpers(call.launch), kernel.find_device, standalone.place, judge]
+    functions = _with_helpers(call.launch)
+    functions += [kernel.find_device, standalone.place, judge]
     launch = f"{call.launch.__name__}(**operands, **SCALARS)"
     if "tactics" in stored:
         functions.append(launch_as_tuned)
@@ -137,9 +140,14 @@ def write_script(path: Path, record: Record, snapshot: Snapshot, backend: str | 
         script.write_text(text, encoding="utf-8")
 
 
-def _helpers(function: Any) -> list[Callable[..., Any]]:
-    named = (function.__globals__.get(name) for name in function.__code__.co_names)
-    return [e for e in named if inspect.isfunction(e) and e.__module__ == function.__module__]
+def _with_helpers(launch: Any) -> list[Callable[..., Any]]:
+    """List a launch, the functions of its own module that it calls, and those that they call."""
+    found = [launch]
+    for function in found:
+        named = (function.__globals__.get(name) for name in function.__code__.co_names)
+        own = (e for e in named if inspect.isfunction(e) and e.__module__ == launch.__module__)
+        found += [each for each in own if each not in found]
+    return found
 
 
 def _source(function: Callable[..., Any]) -> str:

@@ -71,7 +71,7 @@ class Requests(NamedTuple):
     request's own. The next step reads that of the last token that was accepted.
     """
 
-    count: int
+    total: int
     seq_lens: Tensor  # int32
     query_starts: Tensor  # int32
     accepted: Tensor  # int32, and at least 1

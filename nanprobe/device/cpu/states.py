@@ -30,7 +30,7 @@ def scan_states_before(
         own = kept if layer == kept_layer else range(0)
         kept_starts[:] = [min(max(at - own.start, 0), len(own)) for at in range(len(kept_starts))]
         findings[:, [layout.STATE_SLOT, layout.SCANNED_AT]] = 0
-        for request, row in enumerate(findings[: requests.count]):
+        for request, row in enumerate(findings[: requests.total]):
             column = max(lengths[request] - 1, 0) // store.tokens_per_slot
             row[layout.STATE_SLOT] = home = _slot(store, request, column, requests)
             if request < first:
@@ -54,7 +54,7 @@ def scan_states_after(
     survey: StateSurvey, store: Store, layer: int, requests: Requests, first: int, peaks: Tensor
 ) -> None:
     slots = survey.findings.numpy()[layer, :, layout.STATE_SLOT]
-    for request in range(first, requests.count):
+    for request in range(first, requests.total):
         row = requests.query_starts.numpy()[request + 1] - 1
         if slots[request] and 0 <= row < len(peaks):
             peaks[row] = _peaks(store.state[slots[request]])

@@ -32,11 +32,11 @@ def scan_states_before(
 ) -> None:
     shape = survey.shape
     with torch.cuda.device_of(survey.words):
-        before_kernel[shape.state[0] + 1, requests.count - first + 1, len(stores)](
+        before_kernel[shape.state[0] + 1, requests.total - first + 1, len(stores)](
             *(survey.words, survey.findings, survey.kept_starts),
             *(survey.kept_state, survey.kept_conv),
             *(requests.seq_lens, requests.query_starts, requests.accepted, requests.accepted_at),
-            *(first, requests.count, requests.mapped_slots, kept_layer, kept.start, len(kept)),
+            *(first, requests.total, requests.mapped_slots, kept_layer, kept.start, len(kept)),
             *_sizes(survey),
             *(*shape.conv, shape.bytes, layout.FINGERPRINT),
         )
@@ -51,7 +51,7 @@ def scan_states_after(
     peaks: torch.Tensor,
 ) -> None:
     with torch.cuda.device_of(survey.words):
-        after_kernel[survey.shape.state[0], requests.count - first](
+        after_kernel[survey.shape.state[0], requests.total - first](
             *(survey.words, survey.findings, peaks, requests.query_starts),
             *(layer, first, len(peaks), *_sizes(survey), layout.FINGERPRINT),
         )

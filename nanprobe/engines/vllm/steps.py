@@ -36,6 +36,7 @@ def follow_steps(plan: Plan, tracer: Tracer) -> None:
             plan.batch = batch
             exact = seq_lens[: len(batch.request_ids)] if is_speculative else None
             tracer.begin(batch, plan.seams.mapped_blocks(), exact)
+            plan.step = tracer.step
 
     def end_unless_sampling_follows() -> None:
         if runner.execute_model_state is None or not is_last_stage:
@@ -43,7 +44,7 @@ def follow_steps(plan: Plan, tracer: Tracer) -> None:
 
     def idle(*_: Any, **__: Any) -> None:
         if plan.is_serving:
-            plan.batch = None
+            plan.batch = plan.step = None
             tracer.idle()
 
     plan.seams.on_step(begin)

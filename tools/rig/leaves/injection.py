@@ -121,11 +121,17 @@ class Call:
         return any(fault.defect == name for fault in self._armed.values())
 
     def corrupt(
-        self, output: Tensor, rows: Rows, part: str = "any", lse: Tensor | None = None
+        self,
+        output: Tensor,
+        rows: Rows,
+        part: str = "any",
+        lse: Tensor | None = None,
+        state: Callable[[int], Tensor] | None = None,
     ) -> list[int]:
         """Fires the faults that apply, and returns the rows that they hit.
 
         `lse` is [rows, heads], and is given when the caller of the kernel asked for it.
+        `state` gives the recurrent state that the kernel stored for a row's request.
         """
         self.evidence["output"] = output
         hit: list[int] = []
@@ -136,7 +142,12 @@ class Call:
             written = lse if fault.target == "lse" else output
             if written is None:
                 continue
-            if fault.rows == "chosen" and output.dim() == 3:
+            if fault.target == "state":
+                if state is None:
+                    raise NotImplementedError("the rig cannot reach this kernel's state")
+                for row in targets:
+                    state(row)[0, 0, 0] = fault.value
+            elif fault.rows == "chosen" and output.dim() == 3:
                 written[targets, 0] = fault.value
             else:
                 written[targets] = fault.value

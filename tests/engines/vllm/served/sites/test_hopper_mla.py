@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from rig import Fault
-from tests.engines.vllm.support import healthy
+from rig import Fault, graphs
+from tests.engines.vllm.support import healthy, sampling
 from tests.engines.vllm.support.audited import AUDIT, serve
 from tests.engines.vllm.support.harness import LONG, MEDIUM, SHORT, snapshot_of, traced_engine
 from tests.engines.vllm.support.replayed import assert_same_call
@@ -39,10 +39,18 @@ def prompt(length):
 
 
 def test_healthy_traffic_dirty_padding_and_a_dummy_step(traced):
-    assert traced.run([SHORT, LONG, MEDIUM], Fault("decode", rows="padding"))[1] == []
+    requests = [(each, {"max_tokens": 4}) for each in (SHORT, LONG, MEDIUM)]
+    sampling.run(traced, requests, Fault("decode", rows="padding"))  # which forbids a sync
     traced.engine.dummy_step()
     assert traced.incidents() == []
     assert " 0 unwatched" in traced.engine.log
+
+
+def test_a_decode_graph_launches_twice_a_layer(traced):
+    def launches(worker):
+        return max(graph.names.count("nanprobe::probe") for graph in graphs.captured)
+
+    assert 2 * 3 <= traced.engine.on_workers(launches)[0] <= 2 * 3 + 6
 
 
 def test_a_healthy_decode_agrees_with_its_reference(traced):

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from rig import Fault, checkpoint
+from rig import Fault, checkpoint, graphs
 from rig.granite import WINDOW, as_windowed
-from tests.engines.vllm.support import healthy
+from tests.engines.vllm.support import healthy, sampling
 from tests.engines.vllm.support.harness import (
     CHUNKED,
     LONG,
@@ -40,10 +40,18 @@ def _empty_cache(traced):
 
 
 def test_healthy_traffic_dirty_padding_and_a_dummy_step(traced):
-    assert traced.run([SHORT, LONG, CHUNKED], Fault("attention", rows="padding"))[1] == []
+    requests = [(each, {"max_tokens": 4}) for each in (SHORT, LONG, CHUNKED)]
+    sampling.run(traced, requests, Fault("attention", rows="padding"))  # which forbids a sync
     traced.engine.dummy_step()
     assert traced.incidents() == []
     assert " 0 unwatched" in traced.engine.log
+
+
+def test_a_decode_graph_launches_twice_a_layer(traced):
+    def launches(worker):
+        return max(graph.names.count("nanprobe::probe") for graph in graphs.captured)
+
+    assert 2 * 3 <= traced.engine.on_workers(launches)[0] <= 2 * 3 + 6
 
 
 def test_healthy_calls_agree_with_their_references(traced):

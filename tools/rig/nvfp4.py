@@ -10,9 +10,9 @@ E2M1_MAX = 6.0
 
 _MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, E2M1_MAX])
 _MIDPOINTS = (_MAGNITUDES[1:] + _MAGNITUDES[:-1]) / 2
-_VALUES = torch.cat([_MAGNITUDES, -_MAGNITUDES])
+VALUES = torch.cat([_MAGNITUDES, -_MAGNITUDES])
 # The two values in each byte; the low nibble comes first.
-_PAIRS = torch.stack([_VALUES.repeat(16), _VALUES.repeat_interleave(16)], dim=1)
+_PAIRS = torch.stack([VALUES.repeat(16), VALUES.repeat_interleave(16)], dim=1)
 
 
 def quantize(values: Tensor, global_scale: float) -> tuple[Tensor, Tensor]:
@@ -24,27 +24,41 @@ def quantize(values: Tensor, global_scale: float) -> tuple[Tensor, Tensor]:
     scales = (blocks.abs().amax(dim=-1) / E2M1_MAX).clamp(max=FP8_MAX).to(FP8)
     divisors = scales.float().unsqueeze(-1)
     scaled = (blocks / divisors).masked_fill(divisors == 0, 0).flatten(-2)
+    return pack(scaled), scales
+
+
+def pack(scaled: Tensor) -> Tensor:
+    """Rounds values to E2M1, and puts two in each byte."""
     below = torch.bucketize(scaled.abs(), _MIDPOINTS)
     above = torch.bucketize(scaled.abs(), _MIDPOINTS, right=True)
     # The two differ only at a midpoint, where the even code wins.
     codes = (torch.where(below % 2 == 0, below, above) + 8 * (scaled < 0)).to(torch.uint8)
-    return codes[..., 0::2] | (codes[..., 1::2] << 4), scales
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def unpack(packed: Tensor) -> Tensor:
+    return _PAIRS[packed.long()].flatten(-2)
 
 
 def dequantize(packed: Tensor, scales: Tensor) -> Tensor:
     """The fp32 values, still multiplied by the global scale."""
-    values = _PAIRS[packed.long()].flatten(-2).unflatten(-1, (-1, BLOCK))
+    values = unpack(packed).unflatten(-1, (-1, BLOCK))
     return torch.mul(values, scales.view(FP8).float().unsqueeze(-1)).flatten(-2)
 
 
 def swizzle(scales: Tensor) -> Tensor:
     """Flattens a matrix of scales into the 128 by 4 tiles that Blackwell's GEMMs read."""
     rows, columns = scales.shape
-    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, -columns % 4, 0, -rows % 128))
+    padded = torch.nn.functional.pad(_bits(scales), (0, -columns % 4, 0, -rows % 128))
     return padded.reshape(-1, 4, 32, padded.shape[1] // 4, 4).transpose(1, 3).flatten()
 
 
 def unswizzle(tiles: Tensor, rows: int, columns: int) -> Tensor:
     column_tiles = -(-columns // 4)
-    matrix = tiles.view(torch.uint8).reshape(-1, column_tiles, 32, 4, 4).transpose(1, 3)
+    matrix = _bits(tiles).reshape(-1, column_tiles, 32, 4, 4).transpose(1, 3)
     return matrix.reshape(-1, column_tiles * 4)[:rows, :columns]
+
+
+def _bits(scales: Tensor) -> Tensor:
+    """INT4's scales are swizzled too, and stay in bfloat16."""
+    return scales if scales.dtype == torch.bfloat16 else scales.view(torch.uint8)

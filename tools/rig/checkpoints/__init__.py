@@ -10,7 +10,7 @@ from torch import Tensor
 from rig.checkpoints import configs, formats, weights
 from rig.checkpoints.tokenizer import write_tokenizer
 
-KINDS = ("moe", "nvfp4", "kimi", "kimi_int4", "mixed", "modelopt", "dense")
+KINDS = ("moe", "nvfp4", "kimi", "kimi_int4", "mixed", "experts", "modelopt", "dense")
 
 
 def checkpoint(
@@ -20,7 +20,8 @@ def checkpoint(
 
     "moe" is a DeepSeek-V3 whose routed experts hold the values that "nvfp4" stores quantised.
     "kimi" is "nvfp4" inside the Kimi-K2.5 wrapper, and "kimi_int4" has INT4 experts there.
-    "mixed" has another format in each of its six layers.
+    "mixed" has another format in each of its six layers, and "experts" has the formats for which
+    an H200 and a B200 choose different kernels.
     "modelopt" has its routed experts and its dense MLP in ModelOpt's NVFP4. "dense" is a Llama.
     """
     if kind == "moe":
@@ -34,6 +35,11 @@ def checkpoint(
     elif kind == "mixed":
         config = configs.DEEPSEEK_MIXED
         tensors = weights.deepseek(configs.MIXED_LAYERS, configs.MIXED_BLOCKS)
+    elif kind == "experts":
+        config = configs.DEEPSEEK_EXPERTS
+        tensors = weights.deepseek(
+            configs.MIXED_LAYERS, configs.EXPERT_BLOCKS, configs.WIDE_EXPERTS
+        )
     elif kind == "modelopt":
         config = configs.DEEPSEEK_MODELOPT
         tensors = _with_experts(formats.modelopt_nvfp4, dense=formats.modelopt_nvfp4)

@@ -116,6 +116,21 @@ DEEPSEEK_MIXED: dict[str, Any] = {
     "quantization_config": formats.compressed_config(MIXED_BLOCKS),
 }
 
+# TRT-LLM's INT4 kernel reads blocks of this many inputs.
+WIDE_EXPERTS = 256
+EXPERT_BLOCKS: dict[str, formats.Format] = {
+    "model.layers.1.mlp.experts": formats.int4,
+    "model.layers.2.mlp.experts": formats.int4_to_minus_8,
+    "model.layers.3.mlp.experts": formats.mxfp4,
+    "model.layers.4.mlp.experts": formats.fp8_by_block,
+    "model.layers.5.mlp.experts": formats.compressed_nvfp4,
+}
+DEEPSEEK_EXPERTS: dict[str, Any] = {
+    **DEEPSEEK_MIXED,
+    "moe_intermediate_size": WIDE_EXPERTS,
+    "quantization_config": formats.compressed_config(EXPERT_BLOCKS),
+}
+
 DEEPSEEK_MODELOPT: dict[str, Any] = {
     **DEEPSEEK,
     "quantization_config": {

@@ -41,7 +41,9 @@ class _Builder:
                 self.tensors[f"{name}.{projection}.{key}"] = tensor
 
 
-def deepseek(layers: int, blocks: Mapping[str, formats.Format]) -> dict[str, Tensor]:
+def deepseek(
+    layers: int, blocks: Mapping[str, formats.Format], width: int = c.EXPERT_WIDTH
+) -> dict[str, Tensor]:
     """`blocks` gives the format of each MLP or set of experts that is not plain."""
     build = _Builder(layers)
     for layer in range(layers):
@@ -63,9 +65,9 @@ def deepseek(layers: int, blocks: Mapping[str, formats.Format]) -> dict[str, Ten
         build.linear(f"{mlp}.gate", c.HIDDEN, c.EXPERTS)
         build.tensors[f"{mlp}.gate.e_score_correction_bias"] = build.normal(c.EXPERTS, std=0.05)
         shared, routed = f"{mlp}.shared_experts", f"{mlp}.experts"
-        build.mlp(shared, c.EXPERT_WIDTH, blocks.get(shared, formats.plain))
+        build.mlp(shared, width, blocks.get(shared, formats.plain))
         for expert in range(c.EXPERTS):
-            build.mlp(f"{routed}.{expert}", c.EXPERT_WIDTH, blocks.get(routed, formats.plain))
+            build.mlp(f"{routed}.{expert}", width, blocks.get(routed, formats.plain))
     return build.tensors
 
 

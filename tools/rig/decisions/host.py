@@ -39,10 +39,13 @@ def _decide(side: str, kind: str, options: dict[str, Any]) -> None:
     folder = Path(os.environ[environment.FOLDER])
     config = survey.resolve(options)
     if side == "rig":
+        from vllm.config import set_current_vllm_config
+
         from rig.inside import kernels
 
         idle = Injector(FaultFolder(folder), 0, 0, lambda: Step(False, 0, 0))
-        kernels.install(config, idle)
+        with set_current_vllm_config(config):  # as in a worker
+            kernels.install(config, idle)
     with hardware.WithoutMemory():
         decisions = survey.decisions(config)
     (folder / f"{kind}.json").write_text(json.dumps(decisions, indent=1))

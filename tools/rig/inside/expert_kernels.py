@@ -1,18 +1,24 @@
 """Swaps the MoE kernels for stand-ins."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 
-from rig.inside import linear_kernels
-from rig.inside.binding import Binder
+from rig.inside import humming_kernels, linear_kernels
+from rig.inside.binding import Binder, StandIn
 from rig.inside.modules import patchable
 from rig.inside.older import experts as older
 from rig.inside.sites import watch_lookup
-from rig.leaves import linear, moe, moe_nvfp4, routing
+from rig.leaves import linear, moe, moe_nvfp4, moe_trtllm, routing
 
 _LAYERS = "vllm.model_executor.layers"
+_FLASHINFER = ("flashinfer", "flashinfer.fused_moe", "flashinfer.fp4_quantization")
+# TRT-LLM's parameters that the stand-ins read from the shapes, or that only pick among kernels.
+_HINTS = {"num_experts", "local_num_experts", "intermediate_size", "topk_group"}
+_HINTS |= {"tune_max_num_tokens", "enable_pdl"}
+_ROUTED = _HINTS | {"top_k", "n_group", "routing_method_type"}
 
 
 def install(model_config: Any, binder: Binder) -> None:
@@ -23,11 +29,28 @@ def install(model_config: Any, binder: Binder) -> None:
         if current_platform.is_cuda():
             _routers(binder)
         if model_config.quantization:
-            _nvfp4_experts(binder)
-        if model_config.quantization and older.has_other_formats():
-            _marlin_experts(binder)
-            _fp8_experts(binder)
-            linear_kernels.install(binder)
+            _quantized_experts(binder)
+
+
+def install_for_replay(binder: Binder) -> None:
+    """The kernels of both GPUs that can be called with no engine."""
+    binder.operator(torch.ops._moe_C.moe_align_block_size.default, "moe_sort", moe.sort_by_expert)
+    _trtllm_nvfp4(binder)
+    _trtllm_other_formats(binder)
+    humming_kernels.install(binder)
+
+
+def _quantized_experts(binder: Binder) -> None:
+    _trtllm_nvfp4(binder)
+    if not current_platform.is_cuda():
+        older.choose_trtllm_nvfp4()
+    if older.has_other_formats():
+        _trtllm_other_formats(binder)
+        _marlin_experts(binder)
+        _fp8_experts(binder)
+        linear_kernels.install(binder)
+        if current_platform.is_device_capability(90):
+            humming_kernels.install(binder)
 
 
 def _routers(binder: Binder) -> None:
@@ -54,23 +77,26 @@ def _triton_experts(binder: Binder) -> None:
 
 
 def _fp8_experts(binder: Binder) -> None:
+    """Only block FP8 runs on the kernel that vLLM would choose. Other FP8 runs on Triton's."""
     oracle = patchable(f"{_LAYERS}.fused_moe.oracle.fp8")
-    backends = oracle.Fp8MoeBackend
-    # The oracle strikes out DeepGEMM and CUTLASS by name, so it needs the rest of its list too.
-    oracle._get_priority_backends = lambda *_: sorted(
-        backends, key=lambda backend: backend is not backends.TRITON
-    )
+    preferred, triton = oracle._get_priority_backends, oracle.Fp8MoeBackend.TRITON
+
+    def runnable(config: Any, weights: Any, inputs: Any) -> list[Any]:
+        is_in_blocks = weights == oracle.kFp8Static128BlockSym
+        order = preferred(config, weights, inputs)
+        return sorted(order, key=lambda backend: not is_in_blocks and backend is not triton)
+
+    oracle._get_priority_backends = runnable
     ops = torch.ops._C
     binder.operator(ops.static_scaled_fp8_quant.default, "fp8_quantize", linear.fp8_with_scale)
     binder.operator(
         ops.dynamic_per_token_scaled_fp8_quant.default, "fp8_quantize", linear.fp8_by_row
     )
+    binder.operator(ops.silu_and_mul_per_block_quant.default, "moe_activation", moe.silu_to_fp8)
 
 
 def _marlin_experts(binder: Binder) -> None:
-    """What Blackwell runs for INT4. On Hopper, vLLM would prefer Humming's kernel."""
-    oracle = patchable(f"{_LAYERS}.fused_moe.oracle.int_wna16")
-    oracle._get_priority_backends = lambda: [oracle.WNA16MoEBackend.MARLIN]
+    """What Blackwell runs for INT4, unless TRT-LLM's kernel is asked for."""
     experts = patchable(f"{_LAYERS}.fused_moe.experts.marlin_moe", as_cuda=True)
     experts.get_marlin_workspace = lambda device: None  # locks between the kernel's blocks
     ops = patchable("vllm._custom_ops")
@@ -83,24 +109,43 @@ def _marlin_experts(binder: Binder) -> None:
     binder.operator(torch.ops._C.gptq_marlin_repack.default, "marlin_repack", moe.marlin_repack)
 
 
-def _nvfp4_experts(binder: Binder) -> None:
-    experts = patchable(f"{_LAYERS}.fused_moe.experts.trtllm_nvfp4_moe", as_cuda=True)
-    # On Hopper, vLLM would fall back on Humming's kernel.
-    experts.TrtLlmNvFp4ExpertsBase._supports_current_device = staticmethod(lambda: True)
-    older.accept_any_width(experts.TrtLlmNvFp4ExpertsBase)
+def _trtllm_nvfp4(binder: Binder) -> None:
     binder.operator(torch.ops._C.scaled_fp4_quant.out, "fp4_quantize", moe_nvfp4.quantize_input)
+    _in_flashinfer(
+        binder, "nvfp4_block_scale_interleave", "fp4_swizzle", moe_nvfp4.interleave_scales
+    )
+    _in_flashinfer(binder, "trtllm_fp4_block_scale_moe", "moe", moe_trtllm.fp4, _HINTS)
+    _in_flashinfer(
+        binder, "trtllm_fp4_block_scale_routed_moe", "moe", moe_trtllm.fp4_routed, _ROUTED
+    )
 
-    flashinfer, fused = patchable("flashinfer"), patchable("flashinfer.fused_moe")
-    flashinfer.nvfp4_block_scale_interleave = binder.function(
-        flashinfer.nvfp4_block_scale_interleave, "fp4_swizzle", moe_nvfp4.interleave_scales
+
+def _trtllm_other_formats(binder: Binder) -> None:
+    _in_flashinfer(binder, "block_scale_interleave", "fp4_swizzle", moe_nvfp4.interleave_scales)
+    _in_flashinfer(binder, "mxfp8_quantize", "fp8_quantize", linear.mxfp8, ["alignment", "backend"])
+    _in_flashinfer(binder, "trtllm_mxint4_block_scale_moe", "moe", moe_trtllm.int4, _HINTS)
+    _in_flashinfer(binder, "trtllm_fp8_block_scale_moe", "moe", moe_trtllm.fp8, _HINTS)
+    hints = ["eps", "fp8_min", "fp8_max", "dummy_is_scale_transposed", "dummy_is_tma_aligned"]
+    quantize = torch.ops._C.per_token_group_fp8_quant.default
+    binder.operator(quantize, "fp8_quantize", linear.fp8_by_group, hints)
+    loader = patchable(f"{_LAYERS}.quantization.utils.quant_utils")
+    to_signed = loader.convert_packed_uint4b8_to_signed_int4_inplace
+    loader.convert_packed_uint4b8_to_signed_int4_inplace = lambda words: to_signed(
+        words.as_subclass(_OnGpu)
     )
-    hints = ["num_experts", "local_num_experts", "intermediate_size", "tune_max_num_tokens"]
-    fused.trtllm_fp4_block_scale_moe = binder.function(
-        fused.trtllm_fp4_block_scale_moe, "moe", moe_nvfp4.route_and_run, [*hints, "topk_group"]
-    )
-    fused.trtllm_fp4_block_scale_routed_moe = binder.function(
-        fused.trtllm_fp4_block_scale_routed_moe,
-        "moe",
-        moe_nvfp4.run_routed,
-        [*hints, "top_k", "n_group", "topk_group", "routing_method_type"],
-    )
+
+
+class _OnGpu(torch.Tensor):
+    """For plain PyTorch that insists on a GPU."""
+
+    is_cuda = True
+
+
+def _in_flashinfer(
+    binder: Binder, name: str, leaf: str, stand_in: StandIn, ignore: Collection[str] = ()
+) -> None:
+    """Callers take a kernel from the top of the package, or from its module."""
+    homes = [each for each in map(patchable, _FLASHINFER) if hasattr(each, name)]
+    bound = binder.function(getattr(homes[0], name), leaf, stand_in, ignore)
+    for home in homes:
+        setattr(home, name, bound)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rig import marlin
+from rig.leaves import linear
 from rig.leaves.injection import Call
 
 # Faults land in the last kernel of the chain, but a witness needs the input of the first.
@@ -87,14 +88,21 @@ def grouped_gemm(
     num_tokens_post_padded: Tensor,
     mul_routed_weight: bool,
     config: dict[str, Any],
+    block_shape: list[int] | None,
 ) -> None:
-    """FP8 scales are one for a tensor, or one for each of its rows."""
+    """FP8 scales are one for a tensor, for each of its rows, or for each block."""
+
+    def scaled(values: Tensor, scales: Tensor, rows: int) -> Tensor:
+        by_row = scales.repeat_interleave(rows, 0) if block_shape else scales.reshape(-1, 1)
+        return linear.in_groups(values, by_row)
 
     def matrix(expert: int) -> Tensor:
-        weights = B[expert].float()
-        return (weights if B_scale is None else weights * B_scale[expert].reshape(-1, 1)).T
+        rows = block_shape[0] if block_shape else 1
+        return (
+            B[expert].float() if B_scale is None else scaled(B[expert], B_scale[expert], rows)
+        ).T
 
-    inputs = A if A_scale is None else A.float() * A_scale.reshape(-1, 1)
+    inputs = A if A_scale is None else scaled(A, A_scale, 1)
     block_size = config["BLOCK_SIZE_M"]
     pairs.multiply(inputs, matrix, C, num_tokens_post_padded, block_size, mul_routed_weight)
 
@@ -134,6 +142,11 @@ def marlin_repack(
 def silu_and_mul(call: Call, result: Tensor, input: Tensor) -> None:
     gate, up = input.float().chunk(2, dim=-1)
     result.copy_(torch.nn.functional.silu(gate) * up)
+
+
+def silu_to_fp8(call: Call, out: Tensor, input: Tensor, scales: Tensor, group_size: int) -> None:
+    gate, up = input.float().chunk(2, dim=-1)
+    linear.fp8_by_group(call, torch.nn.functional.silu(gate) * up, out, scales, group_size, False)
 
 
 def sum_choices(

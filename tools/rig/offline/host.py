@@ -52,6 +52,7 @@ def _pass_for_a_gpu() -> None:
     accelerator: Any = torch.accelerator
     device: Any = torch.cpu
     accelerator.current_accelerator = lambda check_available=False: torch.device("cpu")
+    accelerator.current_device_index = lambda: "cpu"
     device.mem_get_info = lambda: (DEVICE_MEMORY, DEVICE_MEMORY)
     device.empty_cache = lambda: None
 

@@ -28,7 +28,10 @@ def triton_module() -> Any:
     return patchable(f"{_MOE}.fused_moe")
 
 
-def accept_any_width(experts: Any) -> None:
-    """0.18 asks for a hidden size that is a multiple of 512, and cannot yet pad the rig's."""
+def choose_trtllm_nvfp4() -> None:
+    """The earlier releases run on a platform that vLLM does not know, and has no kernel for."""
+    module = patchable(f"{_MOE}.experts.trtllm_nvfp4_moe", as_cuda=True)
+    module.TrtLlmNvFp4ExpertsBase._supports_current_device = staticmethod(lambda: True)
+    # 0.18 asks for a hidden size that is a multiple of 512, and cannot yet pad the rig's.
     if runner_module():
-        experts._supports_shape = staticmethod(lambda hidden_dim: True)
+        module.TrtLlmNvFp4ExpertsBase._supports_shape = staticmethod(lambda hidden_dim: True)

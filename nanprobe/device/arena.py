@@ -92,7 +92,7 @@ def _parse(header: list[int], data: torch.Tensor, table: OperandTable) -> ArenaC
             shape = [stop - start, *source.shape[1:]]
             tensor = strided_view(data, dtype, shape, source.strides if head < 0 else [1], at)
             saved["first_row"] = start
-            if head < 0 and tensor.numel():
+            if head < 0 and tensor.numel() and not words[layout.META] & layout.MAPPED:
                 skipped = start * source.strides[0] * dtype.itemsize
                 addresses[operand.name] = words[layout.ADDRESS] + skipped
         tensors[operand.name] = Saved(tensor, source=source, **saved)
@@ -123,7 +123,8 @@ def _narrowing(header: list[int]) -> list[str]:
 def _source(words: list[int]) -> Source:
     dims = field(words[layout.META], layout.DIMS_SHIFT)
     shape, strides = words[layout.SIZES :][:dims], words[layout.STRIDES :][:dims]
-    return Source(shape, strides, words[layout.OFFSET], words[layout.ADDRESS] % 256)
+    offset = 0 if words[layout.META] & layout.MAPPED else words[layout.OFFSET]
+    return Source(shape, strides, offset, words[layout.ADDRESS] % 256)
 
 
 def _cells(

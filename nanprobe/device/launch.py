@@ -71,6 +71,19 @@ def arrange(tensors: Sequence[torch.Tensor], codes: Sequence[int]) -> Launch:
     return launch
 
 
+def split_map(
+    tensors: Sequence[torch.Tensor], codes: Sequence[int]
+) -> tuple[Sequence[torch.Tensor], Sequence[int], torch.Tensor | None]:
+    """Take the first operand's map out of a probe's tensors, if it has one."""
+    if len(codes) < 2 or field(codes[1], layout.KEEP_SHIFT) != layout.MAP:
+        return tensors, codes, None
+    slots, places, *others = tensors
+    is_plain = all(each.dim() == 2 and each.is_contiguous() for each in (slots, places))
+    if not is_plain or places.dtype != torch.int32:
+        raise ValueError("slots and their map must be contiguous matrices, and the map int32")
+    return [slots, *others], [codes[0], *codes[2:]], places
+
+
 def with_rows(tensor: torch.Tensor) -> torch.Tensor:
     """Reshape a tensor to a number of axes that a launch can describe."""
     if 0 < (dims := tensor.dim()) <= layout.MAX_DIMS:

@@ -76,10 +76,14 @@ PACKED = 1 << 24  # each row is contiguous, and worth a loop of vector loads
 UNSIGNED = 1 << 25
 NEGATIVE_ZERO_IS_NAN = 1 << 26
 ALLOW_MASK = 1 << 27
+# The operand's vectors along axis 2 lie in slots, which an int32 map names. Its strides are those
+# of the gathered copy. Two words that it does not need hold the map's address and the slots' count.
+MAPPED = 1 << 28
+MAP_ADDRESS, MAP_SLOTS = STRIDES + 3, OFFSET
 NAME_SHIFT = 32
 
 # KEEP: what to copy when not everything fits.
-PAGES, QUERY_STARTS, KEY_STARTS, TABLE, LENGTHS, WHOLE, ROWS, HEADS, KEYS = range(9)
+PAGES, QUERY_STARTS, KEY_STARTS, TABLE, LENGTHS, WHOLE, ROWS, HEADS, KEYS, MAP = range(10)
 # RULE: what counts as bad on the healthy path.
 # HAZARD scans every row, also in a step with no live rows, never makes a hit and is not copied.
 UNSCANNED, FINITE, MASKED, CANDIDATES, HAZARD = range(5)

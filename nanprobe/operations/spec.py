@@ -29,6 +29,9 @@ class Keep(Enum):
     LENGTHS = auto()
     QUERY_STARTS = auto()
     KEY_STARTS = auto()
+    # Directly after the first operand, which then is `[slots, width]`: each row's slots, or -1.
+    # That operand is scanned and kept as `[rows, choices, width]`, with zeros for a missing slot.
+    MAP = auto()
 
 
 class Scan(Enum):

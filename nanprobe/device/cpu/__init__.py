@@ -10,7 +10,7 @@ from nanprobe.device import layout
 from nanprobe.device.cpu.capture import capture
 from nanprobe.device.cpu.scan import peak
 from nanprobe.device.cpu.states import scan_states_after, scan_states_before
-from nanprobe.device.launch import Launch, arrange, choose_scans, with_rows
+from nanprobe.device.launch import Launch, arrange, choose_scans, split_map, with_rows
 from nanprobe.device.operands import field
 from nanprobe.numerics.formats import DTYPES, FLOATS, magnitudes
 
@@ -34,6 +34,9 @@ def probe(
     codes: Sequence[int],
     call: Sequence[int],
 ) -> None:
+    tensors, codes, places = split_map(tensors, codes)
+    if places is not None:
+        tensors = [_gathered(tensors[0], places), *tensors[1:]]
     scans, book = choose_scans(tensors, codes), ledger.numpy()
     words = book.data  # gives plain integers, several times as fast
     site = layout.SITES + call[layout.SITE] * layout.SITE_WORDS
@@ -64,6 +67,15 @@ def probe(
                 capture(book, arena, arrange(tensors, codes), call, which, row, live, layout.ALL)
     if words[layout.TICKET] > words[layout.SPENT]:
         _redeem(book, arena, arrange(tensors, codes), call, live)
+
+
+def _gathered(slots: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    rows, is_there = (
+        slots.new_zeros(*places.shape, slots.shape[1]),
+        (places >= 0) & (places < len(slots)),
+    )
+    rows[is_there] = slots[places[is_there]]
+    return rows
 
 
 def _bad_rows(tensor: torch.Tensor, code: int) -> list[tuple[int, int]]:

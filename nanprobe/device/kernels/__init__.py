@@ -12,7 +12,7 @@ from nanprobe.device.kernels.entry import SHARE_WORDS, begin_kernel, probe_kerne
 from nanprobe.device.kernels.scan import GATHERED, TILE_BYTES
 from nanprobe.device.kernels.states import scan_states_after, scan_states_before
 from nanprobe.device.kernels.words import TAG
-from nanprobe.device.launch import arrange, describe, has_contiguous_rows
+from nanprobe.device.launch import arrange, describe, has_contiguous_rows, split_map
 
 __all__ = ["begin", "probe", "scan_states_after", "scan_states_before"]
 
@@ -43,14 +43,21 @@ def probe(
     codes: Sequence[int],
     call: Sequence[int],
 ) -> None:
+    tensors, codes, places = split_map(tensors, codes)
     launch = arrange(tensors, codes)
     programs = 0
     shares: Words = ()
     operands: Words = ()
     for position, (tensor, code) in enumerate(zip(launch.tensors, launch.codes, strict=True)):
-        kind, geometry, share, count = _constants(code, tensor.dtype, tensor.shape, tensor.stride())
-        address, offset = tensor.data_ptr() << 1 | _TAG, int(tensor.storage_offset()) << 1 | _TAG
-        operands += (address, *kind, offset, *geometry)
+        if places is not None and tensor is tensors[0]:
+            kind, geometry, share, count = _mapped_constants(code, tensor, places)
+            offset = len(tensor)
+        else:
+            kind, geometry, share, count = _constants(
+                code, tensor.dtype, tensor.shape, tensor.stride()
+            )
+            offset = int(tensor.storage_offset())
+        operands += (tensor.data_ptr() << 1 | _TAG, *kind, offset << 1 | _TAG, *geometry)
         if position < launch.scans:
             shares += share
             programs = max(programs, count)
@@ -76,7 +83,17 @@ def _constants(
     columns = math.prod(shape[1:])
     share, hop = _share(shape, strides, dtype.itemsize, is_packed=bool(meta & layout.PACKED))
     programs = -(-shape[0] * columns // share)
+    hop *= not meta & layout.MAPPED  # whose shares are no runs
     return _tagged([meta, limit]), _tagged(geometry), _tagged([columns, share, hop]), programs
+
+
+def _mapped_constants(
+    code: int, slots: torch.Tensor, places: torch.Tensor
+) -> tuple[Words, Words, Words, int]:
+    (rows, choices), width = places.shape, slots.shape[1]
+    shape, strides = (rows, choices, width), (choices * width, width, 1)
+    kind, geometry, share, count = _constants(code | layout.MAPPED, slots.dtype, shape, strides)
+    return kind, (*geometry[:-1], places.data_ptr() << 1 | _TAG), share, count
 
 
 def _share(shape: Words, strides: Words, width: int, *, is_packed: bool) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from nanprobe.device import layout
-from nanprobe.device.kernels.copy import aligned, copy_rows
+from nanprobe.device.kernels.copy import aligned, copy_mapped, copy_rows
 from nanprobe.device.kernels.pages import copy_pages, pages_bytes
 from nanprobe.device.kernels.scan import peak
 from nanprobe.device.kernels.words import (
@@ -16,6 +16,7 @@ from nanprobe.device.kernels.words import (
     clamp,
     columns_of,
     field,
+    has,
     index_at,
     integer,
     span_from,
@@ -85,7 +86,10 @@ def _copy_operands(
         tl.store(kept + layout.KEPT_START, start)
         tl.store(kept + layout.KEPT_STOP, stop)
         tl.store(kept + layout.KEPT_HEAD, head)
-        if fits:
+        if fits & has(view, layout.MAPPED):
+            copy_mapped(arena.to(tl.int64) + used, view, start, stop)
+            used += aligned(runs * run)
+        elif fits:
             source = view[layout.ADDRESS] + start * stride_bytes(view, 0)
             source += tl.maximum(head, 0) * stride_bytes(view, 1)
             copy_rows(arena.to(tl.int64) + used, source, runs, stride_bytes(view, 0), run)

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from nanprobe.device import layout
 from nanprobe.device.kernels.scan import TILE_BYTES, in_tile, tile
-from nanprobe.device.kernels.words import integer
+from nanprobe.device.kernels.words import View, integer, slot_of, stride_bytes
 
 _TILE_ROWS = tl.constexpr(8)
 _TILE_COLUMNS = tl.constexpr(128)
@@ -35,6 +36,29 @@ def copy_rows(
         _copy_tiles(target, source, rows, stride >> 3, run >> 3, tl.int64)
     else:
         _copy_tiles(target, source, rows, stride, run, tl.int8)
+
+
+@triton.jit
+def copy_mapped(target: tl.tensor, view: View, start: tl.tensor, stop: tl.tensor) -> None:
+    """Gather rows `start` to `stop` of a mapped operand."""
+    size, vector = stride_bytes(view, 1), start * view[layout.SIZES + 1]
+    while vector < stop * view[layout.SIZES + 1]:
+        slot = slot_of(view, vector)
+        if slot >= 0:
+            copy_rows(target, view[layout.ADDRESS] + slot * size, integer(1), size, size)
+        else:
+            _clear(target, size)
+        target += size
+        vector += 1
+
+
+@triton.jit
+def _clear(target: tl.tensor, size: tl.tensor) -> None:
+    lanes = tl.arange(0, _TILE_COLUMNS)
+    at = integer(0)
+    while at < size:
+        tl.store(target.to(tl.pointer_type(tl.int8)) + at + lanes, 0, mask=at + lanes < size)
+        at += _TILE_COLUMNS
 
 
 @triton.jit

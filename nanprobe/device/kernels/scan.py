@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from nanprobe.device import layout
-from nanprobe.device.kernels.words import View, columns_of, field, has, integer
+from nanprobe.device.kernels.words import View, columns_of, field, has, integer, slot_of
 
 # Each of a program's 128 threads has eight 16-byte loads in flight.
 _LOADS, _LOAD_WORDS = tl.constexpr(8), tl.constexpr(512)
@@ -30,22 +30,29 @@ def peak(view: View, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
     best = integer(0)
     at = start
     while at < stop:
-        offset, count = at, stop - at
-        if packed & (gap != 0):
+        index, offset, count = at, at, stop - at
+        if has(view, layout.MAPPED):
+            size = view[layout.SIZES + 2]
+            vector = at // size
+            index = at + (slot_of(view, vector) - vector) * size
+            offset, count = index, tl.minimum(count, (vector + 1) * size - at)
+        elif packed & (gap != 0):
             row = at // columns
             offset += row * gap
             count = tl.minimum(count, (row + 1) * columns - at)
         address = view[layout.ADDRESS] + offset * width
         unaligned = -address & 15
         vectors = (count * width) >> 4
-        if packed & (unaligned == 0) & (vectors > 0):
+        if index < 0:
+            best = tl.maximum(best, 1)  # the key of zero
+        elif packed & (unaligned == 0) & (vectors > 0):
             best = tl.maximum(best, vector_peak(view, address, vectors))
             count = (vectors << 4) >> log_width
         else:
             count = tl.minimum(count, GATHERED)
             if packed & (unaligned >= width):
                 count = tl.minimum(count, unaligned >> log_width)
-            best = tl.maximum(best, _gathered_peak(view, at, count))
+            best = tl.maximum(best, _gathered_peak(view, index, count))
         at += count
     return best
 

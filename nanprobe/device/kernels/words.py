@@ -97,5 +97,12 @@ def index_at(view: View, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def slot_of(view: View, vector: tl.tensor) -> tl.tensor:
+    """Where one of a mapped operand's vectors lies, or -1 if the map names no slot that exists."""
+    slot = tl.load(view[layout.MAP_ADDRESS].to(tl.pointer_type(tl.int32)) + vector).to(tl.int64)
+    return tl.where((slot >= 0) & (slot < view[layout.MAP_SLOTS]), slot, -1)
+
+
+@triton.jit
 def clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(value, low), high)

@@ -1,7 +1,7 @@
 """A mixture of experts on one rank: the router, this rank's experts and the shared experts."""
 
 from nanprobe.incident import Role
-from nanprobe.operations.spec import Kind, Operand, Operation, Scan
+from nanprobe.operations.spec import Keep, Kind, Operand, Operation, Scan
 
 MOE = Operation(
     name="moe",
@@ -9,6 +9,9 @@ MOE = Operation(
     kind=Kind("moe", "the MoE ({backend})", feeds_residual=True),
     operands=(
         Operand("output", Role.OUTPUT, scan=Scan.FINITE),
+        # These two exist only if the output is deferred.
+        Operand("output_slots", Role.INDEX, Keep.MAP, is_structure=True),
+        Operand("output_weights", Role.OUTPUT, scan=Scan.FINITE),
         Operand("shared_output", Role.OUTPUT, scan=Scan.FINITE),
         Operand("input", Role.INPUT, scan=Scan.FINITE),
         Operand("input_as_logits", Role.INPUT, scan=Scan.FINITE),

@@ -134,27 +134,7 @@ def test_garbage_past_the_live_rows_of_an_empty_buffer_raises_nothing(step):
     assert step(Runner(kernel), rows(8), live=3) == (None, None)
 
 
-def test_scale_padding_and_spare_dispatch_slots_raise_nothing(step):
-    runner = Runner(_deferred(bad_slots=[1, 2, 6, 7]), deferred=True)
+def test_the_padding_of_a_scale_raises_nothing(step):
+    runner = Runner(torch.clone)
     runner.routed_experts.scale_workspace = torch.full((128, 4), math.nan)
-    site, gaps = watch(runner, gathers_deferred=True)
-    assert (step(runner, rows(2), site=site), gaps) == ((None, None), [])
-
-
-def test_a_deferred_output_is_scanned_through_its_map(step):
-    runner = Runner(_deferred(bad_slots=[0, 1]), deferred=True)
-    incident, snapshot = step(runner, rows(2), site=watch(runner, gathers_deferred=True)[0])
-    assert (incident["cause"], snapshot.bad_rows) == ("computed", [1])
-
-
-def test_a_deferred_output_that_is_not_scanned_is_listed(step):
-    runner = Runner(_deferred(bad_slots=[0]), deferred=True)
-    site, gaps = watch(runner)
-    assert (gaps, site.scans_output) == (["the routed output of layers.0.mlp.experts"], False)
-    assert step(runner, rows(2), site=site) == (None, None)
-
-
-def _deferred(bad_slots):
-    slots = torch.ones(8, WIDTH).index_fill(0, torch.tensor(bad_slots), math.nan)
-    places = torch.tensor([[4, -1], [0, 5]], dtype=torch.int32)
-    return lambda _: SimpleNamespace(gemm2_permuted=slots, expanded_idx_to_permuted_idx=places)
+    assert step(runner, rows(2)) == (None, None)

@@ -34,8 +34,7 @@ def watch(plan: Plan) -> None:
     for path, module in plan.modules():
         if (runner := runner_of(module)) is not None:
             with plan.seam(path):
-                # Scanning an output whose sum is deferred takes extra kernels.
-                Watcher(runner, path, gathers_deferred=plan.level == "deep").install(plan)
+                Watcher(runner, path).install(plan)
 
 
 def runner_of(module: nn.Module) -> MoERunner | None:
@@ -50,16 +49,14 @@ def runner_of(module: nn.Module) -> MoERunner | None:
 class Watcher:
     """Notes the operands on the way in, and launches one probe on the way out."""
 
-    def __init__(self, runner: MoERunner, path: str, gathers_deferred: bool) -> None:
+    def __init__(self, runner: MoERunner, path: str) -> None:
         self._runner, self._experts = runner, runner.routed_experts
-        self._gathers_deferred = gathers_deferred
         self._noted: dict[str, Tensor] = {}
         self._pooled: PooledExperts | None = None
         self._kernel: Any = None
         self._config: Any = None
         self._names: list[str] = []  # of every kernel that has run here
         self._ran = 0  # an index into those, which the probe carries through graphs
-        is_deferred = getattr(runner.moe_config, "use_deferred_moe_finalize", False)
         logits = Role.INPUT if runner.gate is None else Role.INNER
         self.site = Site(
             path,
@@ -70,7 +67,6 @@ class Watcher:
             weights=functools.partial(_select_weights, runner),
             refine=self._name_kernel,
             group=path,
-            scans_output=gathers_deferred or not is_deferred,
         )
 
     def install(self, plan: Plan) -> None:
@@ -78,9 +74,6 @@ class Watcher:
         runner = self._runner
         self._follow_kernel()
         plan.add(self.site)
-        if not self.site.scans_output:
-            reason = "vLLM defers the sum over experts; the level deep scans their outputs"
-            plan.skip(f"the routed output of {self.site.name}", reason)
         if isinstance(runner, fused_moe_layer.LayerAsRunner):
             runner.listen(self._note_logits, self._note_routing, self._probe, self._noted.clear)
             return
@@ -153,10 +146,10 @@ class Watcher:
     ) -> None:
         """Probe the result. The shared experts' stream is joined, and dispatched rows are back."""
         shared, routed = result if isinstance(result, tuple) else (None, result)
-        if not isinstance(routed, Tensor):
-            routed = _gather(routed) if self._gathers_deferred else None
-        tensors = {"output": routed, "shared_output": shared}
-        is_overwritten = routed is not None and routed.data_ptr() == hidden_states.data_ptr()
+        tensors = _routed_outputs(routed) | {"shared_output": shared}
+        is_overwritten = (
+            isinstance(routed, Tensor) and routed.data_ptr() == hidden_states.data_ptr()
+        )
         if is_overwritten and self._runner.gate is not None:
             # One non-finite value in a row makes all of the gate's logits for it non-finite.
             tensors["input_as_logits"] = self._noted["router_logits"]
@@ -174,12 +167,15 @@ class Watcher:
         self.site.probe(tensors, first, [self._ran, tactics.finish()])
 
 
-def _gather(deferred: UnfinalizedMoEOutput) -> Tensor:
-    """Gather each row's unweighted expert outputs, and none of the stale slots between them."""
-    slots, outputs = deferred.expanded_idx_to_permuted_idx, deferred.gemm2_permuted
-    valid = slots.clamp(0, len(outputs) - 1)
-    gathered: Tensor = outputs[valid].masked_fill_((valid != slots).unsqueeze(-1), 0)
-    return gathered
+def _routed_outputs(routed: Tensor | UnfinalizedMoEOutput) -> dict[str, Tensor | None]:
+    """A deferred output is each expert's own, with stale slots between them that nothing reads."""
+    if isinstance(routed, Tensor):
+        return {"output": routed}
+    return {
+        "output": routed.gemm2_permuted,
+        "output_slots": routed.expanded_idx_to_permuted_idx,
+        "output_weights": routed.expert_weights,
+    }
 
 
 def _weight_scalars(runner: MoERunner) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Experts(nn.Module):
 class Runner(nn.Module):
     """`kernel` makes the result from the input. Row n goes to experts n and n + 1."""
 
-    def __init__(self, kernel, backend=Names.TRITON, width=8, deferred=False):
+    def __init__(self, kernel, backend=Names.TRITON, width=8):
         super().__init__()
         self.kernel, self.routed_experts = kernel, Experts(backend, width)
         self.gate = nn.Linear(WIDTH, EXPERTS, bias=False).requires_grad_(False)
@@ -53,7 +53,6 @@ class Runner(nn.Module):
             dp_size=1,
             is_sequence_parallel=False,
             routing_method=Names.DeepSeekV3,
-            use_deferred_moe_finalize=deferred,
         )
 
     def _maybe_dispatch(self, hidden_states, router_logits):
@@ -68,9 +67,9 @@ def rows(count):
     return torch.eye(EXPERTS, WIDTH)[torch.arange(count) % EXPERTS]
 
 
-def watch(runner, gathers_deferred=False):
+def watch(runner):
     """The site, and the gaps that it leaves."""
     sites, gaps = [], []
     plan = SimpleNamespace(add=sites.append, skip=lambda site, _: gaps.append(site))
-    Watcher(runner, "layers.0.mlp.experts", gathers_deferred).install(plan)
+    Watcher(runner, "layers.0.mlp.experts").install(plan)
     return sites[0], gaps

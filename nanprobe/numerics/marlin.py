@@ -20,7 +20,12 @@ def codes(words: Tensor) -> Tensor:
 
 def group_scales(scales: Tensor) -> Tensor:
     """Reorder scales from Marlin's `[groups, outputs]` to plain `[outputs, groups]`."""
-    return (by_output(scales) if len(scales) == 1 else _transposed(scales, 8, 8)).T
+    return by_output(scales).T if len(scales) == 1 else by_group(scales)
+
+
+def by_group(values: Tensor) -> Tensor:
+    """Like `group_scales`, for values that are in the order of groups even if there is one."""
+    return _transposed(values, 8, 8).T
 
 
 def by_output(values: Tensor) -> Tensor:

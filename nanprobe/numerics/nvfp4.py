@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nanprobe.numerics import fp8
+from nanprobe.numerics.formats import as_integers
 
 BLOCK = 16
 LARGEST = 6.0
@@ -21,10 +22,15 @@ def values(codes: Tensor) -> Tensor:
     return _E2M1.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
+def unpack(packed: Tensor) -> Tensor:
+    """Look up both float32 values of each byte of a matrix."""
+    pairs = _BYTES.index_select(0, packed.view(torch.uint8).flatten().int())
+    return pairs.view(torch.float32).view(len(packed), -1)
+
+
 def decode(packed: Tensor, scales: Tensor) -> Tensor:
     """Decode a matrix to float32, without its global scale. `scales` may have padding."""
-    pairs = _BYTES.index_select(0, packed.view(torch.uint8).flatten().int())
-    blocks = pairs.view(torch.float32).view(len(packed), -1, BLOCK)
+    blocks = unpack(packed).view(len(packed), -1, BLOCK)
     factors = scales.view(torch.float8_e4m3fn)[: len(blocks), : blocks.shape[1], None]
     if factors.shape[:2] != blocks.shape[:2]:
         raise ValueError("the block scales do not cover the weights")
@@ -34,13 +40,8 @@ def decode(packed: Tensor, scales: Tensor) -> Tensor:
 def unswizzle(scales: Tensor) -> Tensor:
     """Undoes the tiles of 128 rows by 4 columns in which Blackwell's GEMMs read scales."""
     rows, columns = scales.shape
-    tiles = scales.view(torch.uint8).reshape(rows // 128, columns // 4, 32, 4, 4)
-    return tiles.permute(0, 3, 2, 1, 4).reshape(rows, columns)
-
-
-def unshuffle(matrix: Tensor) -> Tensor:
-    """Undoes TRT-LLM's order, which stores each 32 rows as 8 by 4, transposed."""
-    return matrix.reshape(-1, 4, 8, matrix.shape[1]).transpose(1, 2).reshape(matrix.shape)
+    tiles = as_integers(scales).reshape(rows // 128, columns // 4, 32, 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(rows, columns).view(scales.dtype)
 
 
 def rounded(scaled: Tensor) -> Tensor:

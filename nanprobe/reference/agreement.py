@@ -128,8 +128,13 @@ def format_of(snapshot: Snapshot, result: str = "output") -> str:
     for name, layout in snapshot.scalars.items():
         is_own = name.startswith("shared_experts.") == (result == "shared_output")
         if name.rpartition(".")[2] == "layout" and is_own:
-            # Marlin leaves the activations as they are, whatever the weights' format.
-            family = "int4" if str(layout).endswith(".marlin") else str(layout).partition(".")[0]
+            family = str(layout).partition(".")[0]
+            # What counts is how the activations are rounded, whatever the weights' format.
+            is_weight_only = str(layout).endswith((".marlin", ".humming"))
+            if family == "mxfp4" and snapshot.scalars.get("activation_scale") != "none":
+                family = "fp8"
+            elif family == "mxfp4" or is_weight_only:
+                family = "int4"
             found.add(_LAYOUTS.get(family, "fp32"))
     if "NVFP4" in found and snapshot.scalars.get("input_is") == "residual":
         found.add("NVFP4 after a norm")

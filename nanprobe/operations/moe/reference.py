@@ -8,7 +8,8 @@ from torch import Tensor
 
 from nanprobe.errors import UnavailableError
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.operations.common.gemm import Gemm, checked_layout
+from nanprobe.operations.common.gemm import Gemm
+from nanprobe.operations.common.layouts import LAYOUTS, checked_layout
 from nanprobe.operations.common.reference import Reach, Reference, Stages, marker, require_room
 from nanprobe.operations.dense.reference import (
     Formula,
@@ -19,7 +20,7 @@ from nanprobe.operations.dense.reference import (
 )
 from nanprobe.operations.moe import MOE, routing
 
-_ORDERS = {"nvfp4.trtllm": "up_even", "nvfp4.cutlass_up_first": "up_first"}
+_WITH_ONE_INPUT_SCALE = ("nvfp4.trtllm", "nvfp4.cutlass_up_first")
 # vLLM's name for an MoE's activation, and its constants unless the layer has others.
 _FUNCTIONS: dict[str, dict[str, Any]] = {
     "gelu": {"name": "gelu_and_mul"},
@@ -53,10 +54,13 @@ def _moe(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
                 require_room(*ids.shape, *result.shape[1:])
                 stages[name] = result.new_zeros(*ids.shape, *result.shape[1:])
             stages[name][own] = result
-    width = values.shape[1]  # the kernel's may be padded
+    # The kernel's width may be padded, and so may the input's.
+    recorded = snapshot.tensors.get("output")
+    width = min(values.shape[1], recorded.tensor.shape[-1]) if recorded else values.shape[1]
     parts = stages.get("down_proj", values.new_zeros(*ids.shape, width))[..., :width]
-    if "output" in snapshot.tensors and snapshot.tensors["output"].tensor.dim() == 3:
-        output = _in_recorded_order(snapshot, rows, parts)
+    if recorded and recorded.tensor.dim() == 3:
+        # A later kernel applies the routing weights. Here it only counts whether they are finite.
+        output = _in_recorded_order(snapshot, rows, parts) + 0 * weights.sum(1)[:, None, None]
     else:
         output = (parts if on_input else parts * weights[..., None]).sum(1)
     return stages | _shared(snapshot, rows, dtype) | {"output": output}
@@ -130,6 +134,10 @@ class Expert:
     def run(self, values: Tensor) -> Stages:
         """Run the expert. The last stage is `down_proj`, before the routing weight."""
         stages = self._gemm(1).run(values, "gate_up_proj")
+        if "humming" in layout_of(self.snapshot):  # which pads after both halves, and not each
+            halves = 1 if "no_mul" in self.snapshot.scalar("activation") else 2
+            width = halves * self.snapshot.scalar("intermediate_size")
+            stages["gate_up_proj"] = stages["gate_up_proj"][:, :width]
         stages["activation"] = activate(stages["gate_up_proj"], self._function())
         return stages | self._gemm(2).run(stages["activation"], "down_proj")
 
@@ -152,13 +160,13 @@ class Expert:
         return whole.tensor[self.place if is_local else self.number]
 
     def _gemm(self, which: int) -> Gemm:
-        snapshot, layout = self.snapshot, layout_of(self.snapshot)
+        snapshot, layout = self.snapshot, layout_of(self.snapshot, which)
         kind, bias = snapshot.scalar("activation_scale"), self._operand(f"w{which}_bias")
         if (weight := self._operand(f"w{which}")) is None:
             raise UnavailableError("the snapshot does not name the experts' weights")
-        if bias is not None and layout in _ORDERS:
+        if bias is not None and LAYOUTS[layout].by_output is None:
             raise UnavailableError(f"the order and scale of biases in {layout} are not known")
-        if kind != "none" and (layout == "plain" or layout.endswith(".marlin")):
+        if kind != "none" and LAYOUTS[layout].takes_16_bits:
             raise UnavailableError(f"the layout {layout} is not known with quantised activations")
         # The second input's peak is over rows that are not at hand. It only shifts the rounding.
         is_batch = kind == "batch" and which == 1
@@ -174,13 +182,14 @@ class Expert:
             batch_peak=batch_peak(snapshot, "input") if is_batch else None,
             block_shape=block_shape(snapshot.scalars.get("block_shape")),
             quantizes_input=kind != "none",
+            scales_are_powers_of_two=which in snapshot.scalars.get("power_of_two_scales", []),
         )
 
     def _input_scale(self, which: int, layout: str) -> Tensor | None:
         if not layout.startswith("nvfp4"):
             return self._operand(f"a{which}_scale")
         if which == 1:
-            return self._operand("a1_gscale", common=layout in _ORDERS)
+            return self._operand("a1_gscale", common=layout in _WITH_ONE_INPUT_SCALE)
         # TRT-LLM reads the second scale only as a factor of the up projection's.
         folded, alpha = self._operand("g1_scale_c"), self._operand("g1_alphas")
         if folded is None or alpha is None:
@@ -191,18 +200,22 @@ class Expert:
 
     def _function(self) -> Formula:
         name, layout = self.snapshot.scalar("activation"), layout_of(self.snapshot)
-        if (known := _FUNCTIONS.get(name)) is None or ("order" in known and layout in _ORDERS):
+        known, order = _FUNCTIONS.get(name), LAYOUTS[layout].halves
+        # Of the loaders that reorder the rows, only MXFP4's expects interleaved ones.
+        if known is None or ("order" in known and order and layout != "mxfp4.trtllm"):
             raise UnavailableError(f"there is no reference for the activation {name} in {layout}")
         if name == "situ":
             given = zip(("beta", "linear_beta"), self.snapshot.scalar("situ"), strict=True)
         else:
             given = zip(("alpha", "beta", "limit"), self.snapshot.scalar("swiglu"), strict=True)
         constants = {key: value for key, value in given if value is not None}
-        return {"order": _ORDERS.get(layout, "gate_first")} | known | constants
+        return known | constants | ({"order": order} if order else {})
 
 
-def layout_of(snapshot: Snapshot) -> str:
-    return checked_layout(snapshot.scalars.get("layout"), snapshot.scalars.get("kernel"))
+def layout_of(snapshot: Snapshot, gemm: int = 1) -> str:
+    scalars = snapshot.scalars
+    layout = scalars.get(f"w{gemm}_layout", scalars.get("layout"))
+    return checked_layout(layout, scalars.get("kernel"))
 
 
 REFERENCES = {MOE: Reference(_moe, _rows_with_experts, near_ties=routing.near_ties)}

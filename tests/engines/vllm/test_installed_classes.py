@@ -1,6 +1,5 @@
 """Seams that the rig does not run, checked against the classes of the installed vLLM."""
 
-import dataclasses
 import importlib
 from types import SimpleNamespace
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 from nanprobe.engines.vllm.weights import expert_format, linears
+from nanprobe.operations.moe.kernels import trtllm
 from tests.engines.vllm.support.moe_layer import Names, Runner
 
 pytestmark = pytest.mark.slow
@@ -53,14 +53,24 @@ def test_every_backend_with_a_named_layout_exists():
         "FP8": fused_moe("oracle.fp8").Fp8MoeBackend,
         "NVFP4": fused_moe("oracle.nvfp4").NvFp4MoeBackend,
         "INT4": fused_moe("oracle.int_wna16").WNA16MoEBackend,
+        "MXFP4": fused_moe("oracle.mxfp4").Mxfp4MoeBackend,
     }
     assert all(name in backends[form].__members__ for form, name in expert_format._LAYOUTS)
     kernels = importlib.import_module("vllm.model_executor.kernels.linear")
     assert linears._LAYOUTS.keys() <= vars(kernels).keys()
 
 
-def test_the_names_of_a_deferred_output_and_of_a_fallback():
-    fields = dataclasses.fields(fused_moe("moe_output").UnfinalizedMoEOutput)
-    assert {"gemm2_permuted", "expanded_idx_to_permuted_idx"} <= {each.name for each in fields}
-    assert hasattr(fused_moe("config").FusedMoEConfig, "use_deferred_moe_finalize")
+def test_the_name_of_a_fallback():
     assert hasattr(fused_moe("experts.fallback").FallbackExperts, "_select_experts_impl")
+
+
+def test_replay_has_flashinfers_codes_for_activations_and_routing():
+    from vllm.model_executor.layers.quantization.utils import flashinfer_utils
+
+    activations, methods = (
+        fused_moe("activation").MoEActivation,
+        fused_moe("config").RoutingMethodType,
+    )
+    code_of = flashinfer_utils.activation_to_flashinfer_int
+    assert {x: code_of(activations[x.upper()]) for x in trtllm._ACTIVATIONS} == trtllm._ACTIVATIONS
+    assert {name: methods[name] for name in trtllm._ROUTING} == trtllm._ROUTING

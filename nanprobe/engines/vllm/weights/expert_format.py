@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nanprobe.engines.vllm.older import expert_tensors
-from nanprobe.engines.vllm.weights import linears
+from nanprobe.engines.vllm.weights import humming, linears
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
@@ -23,11 +23,14 @@ _BACKEND_FIELDS = [
     f"{x}_backend" for x in ("nvfp4", "mxfp4", "wna16", "fp8", "mxfp8", "unquantized")
 ]
 _FORMATS = {"None": "unquantised", "torch.float8_e4m3fn": "FP8", "nvfp4": "NVFP4", "int4": "INT4"}
+_FORMATS |= {"uint4": "INT4", "float4e0m3": "INT4", "float8e4m3": "FP8"}  # Humming's names
 _LAYOUTS = {
     ("unquantised", "TRITON"): "plain",
     ("unquantised", "BATCHED_TRITON"): "plain",
     ("FP8", "TRITON"): "fp8.plain",
     ("FP8", "BATCHED_TRITON"): "fp8.plain",
+    ("FP8", "DEEPGEMM"): "fp8.plain",
+    ("FP8", "BATCHED_DEEPGEMM"): "fp8.plain",
     ("NVFP4", "EMULATION"): "nvfp4.plain",
     ("NVFP4", "VLLM_CUTLASS"): "nvfp4.cutlass",
     ("NVFP4", "FLASHINFER_CUTEDSL_BATCHED"): "nvfp4.cutlass",
@@ -36,7 +39,14 @@ _LAYOUTS = {
     ("NVFP4", "MARLIN"): "nvfp4.marlin",
     ("INT4", "MARLIN"): "int4.marlin",
     ("INT4", "BATCHED_MARLIN"): "int4.marlin",
+    ("INT4", "FLASHINFER_TRTLLM"): "int4.trtllm",
+    ("MXFP4", "DEEPGEMM_MXFP4"): "mxfp4.deepgemm",
+    ("MXFP4", "FLASHINFER_TRTLLM_MXFP4_BF16"): "mxfp4.trtllm",
+    ("MXFP4", "FLASHINFER_TRTLLM_MXFP4_MXFP8"): "mxfp4.trtllm",
 }
+# FP8 with scales by block. These backends treat other FP8 weights otherwise.
+_BLOCK_LAYOUTS = {"FLASHINFER_TRTLLM": "fp8.trtllm", "FLASHINFER_CUTLASS": "fp8.up_first"}
+_MX_BLOCK = [1, 32]
 # The fields of vLLM's quantisation config that hold a kernel's operands.
 _ACTIVATION_SCALES = ("a1_scale", "a2_scale", "a1_gscale", "a2_gscale")
 _WEIGHT_FIELDS = ("w1_scale", "w2_scale", "g1_alphas", "g2_alphas", "w1_zp", "w2_zp")
@@ -97,8 +107,11 @@ def tensors_of(experts: RoutedExperts) -> ExpertTensors:
     operands["w2"] = getattr(experts, "w2_weight", None)
     for field in (*_WEIGHT_FIELDS, *_BIASES, *_ACTIVATION_SCALES):
         operands[field] = _tensor_field(config, field)
+    if _layouts(experts)[0] == "mxfp4.triton":  # whose config wraps the scales in another class
+        operands |= {"w1_scale": experts.w13_weight_scale, "w2_scale": experts.w2_weight_scale}
     constants = getattr(kernel, "kept_constants", None) or expert_tensors.constants(kernel)
-    operands |= {name: getattr(kernel, name) for name in constants}
+    # A class lists the constants of all its formats, and sets those of one.
+    operands |= {name: getattr(kernel, name, None) for name in constants}
     # The config may hold another view of a parameter, in which axis 0 is not the expert.
     names = {tensor.data_ptr(): name for name, tensor in own.items()}
     arguments = {}
@@ -121,12 +134,13 @@ def describe(runner: MoERunner) -> dict[str, Any]:
     is_plain = type(runner.router).__name__ in _PLAIN_ROUTERS
     is_plain &= getattr(runner.router, "_hash_indices_table", None) is None
     is_grouped = experts.use_grouped_topk
-    return {
+    is_mx = getattr(quantization, "quant_dtype", None) == "mxfp8"
+    return _particulars(experts) | {
         "format": form,
         "backend": _backend(experts),
-        "layout": _LAYOUTS.get((form, _backend(experts)), "unknown"),
+        "layout": _layouts(experts)[0],
         "method": type(_method(experts)).__name__,
-        "block_shape": getattr(quantization, "block_shape", None),
+        "block_shape": _MX_BLOCK if is_mx else getattr(quantization, "block_shape", None),
         "activation_scale": _activation_scale(experts),
         "activation": experts.activation.name.lower(),
         "swiglu": [_number(getattr(experts, name, None)) for name in _SWIGLU],
@@ -150,11 +164,71 @@ def describe(runner: MoERunner) -> dict[str, Any]:
     }
 
 
+def _layouts(experts: RoutedExperts) -> list[str]:
+    """Name the layout of each of the two GEMMs."""
+    form, backend = _format(experts), _backend(experts)
+    config = experts.quant_method.moe_quant_config
+    if backend == "HUMMING":
+        return humming.layouts(config)
+    layout = _LAYOUTS.get((form, backend), "unknown")
+    if form == "FP8" and backend in _BLOCK_LAYOUTS and _is_in_blocks(experts, backend):
+        layout = _BLOCK_LAYOUTS[backend]
+    if form == "MXFP4" and backend == "TRITON" and _is_in_hopper_tiles(experts):
+        layout = "mxfp4.triton"
+    return [layout, layout]
+
+
+def _is_in_blocks(experts: RoutedExperts, backend: str) -> bool:
+    """Whether FP8 weights have scales by block. Earlier releases did not shuffle TRT-LLM's."""
+    if getattr(experts.quant_method.moe_quant_config, "block_shape", None) != [128, 128]:
+        return False
+    return backend != "FLASHINFER_TRTLLM" or experts.get_parameter("w13_weight").dim() == 4
+
+
+def _is_in_hopper_tiles(experts: RoutedExperts) -> bool:
+    """Whether this is gpt-oss's layout on Hopper. Earlier releases keep no such attribute."""
+    storage = getattr(getattr(experts, "w13_weight_triton", None), "storage", None)
+    name = getattr(getattr(storage, "layout", None), "name", None)
+    return name == "HOPPER_VALUE" and experts.activation.name == "SWIGLUOAI"
+
+
+def _particulars(experts: RoutedExperts) -> dict[str, Any]:
+    """Build the scalars that only some kernels have."""
+    (first, second), found = _layouts(experts), dict[str, Any]()
+    if second != first:
+        found["w2_layout"] = second
+    if first == "int4.trtllm":
+        found["bias_dtype"] = "bfloat16"
+    if "humming" in first and "humming" in second:
+        found["humming"] = humming.settings(kernel_of(experts))
+    if gemms := _power_of_two_scales(experts):
+        found["power_of_two_scales"] = gemms
+    return found
+
+
+def _power_of_two_scales(experts: RoutedExperts) -> list[int]:
+    """List the GEMMs whose input is quantised with scales that are rounded up to a power of two."""
+    config, backend = experts.quant_method.moe_quant_config, _backend(experts)
+    if config is None or config.quant_dtype not in ("mxfp8", torch.float8_e4m3fn):
+        return []
+    if config.quant_dtype == "mxfp8":
+        return [1, 2]
+    if config.block_shape is None or backend == "FLASHINFER_CUTLASS":
+        return []
+    # vLLM's own quantiser does so wherever DeepGEMM is installed, whichever kernel follows.
+    from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
+
+    quantizes_its_own = backend in ("FLASHINFER_TRTLLM", "HUMMING")  # the second GEMM's input
+    return ([1] if quantizes_its_own else [1, 2]) if is_deep_gemm_e8m0_used() else []
+
+
 def _readable(experts: RoutedExperts, name: str, tensor: Tensor) -> Tensor:
     """View MX scales as E8M0. TRT-LLM labels them E4M3, in which 1.0 would read as NaN."""
-    tensor = linears.readable(name, tensor, _backend(experts))
-    is_mx = _format(experts).startswith("MX")
-    if is_mx and "scale" in name and tensor.dtype == torch.float8_e4m3fn:
+    layouts = set(_layouts(experts))
+    if not layouts <= {"nvfp4.humming", "mxfp4.humming"}:  # whose scales are only reordered
+        tensor = linears.readable(name, tensor, _backend(experts))
+    is_mislabelled = _format(experts).startswith("MX") and tensor.dtype == torch.float8_e4m3fn
+    if "scale" in name and (is_mislabelled or layouts == {"mxfp4.triton"}):
         return tensor.view(torch.float8_e8m0fnu)
     return tensor
 
@@ -178,6 +252,8 @@ def _format(experts: RoutedExperts) -> str:
             (known[field] for field in known if hasattr(_method(experts), field)), "unknown"
         )
     dtype = str(config.weight_quant_dtype)
+    if dtype == "float4e2m1":  # Humming's name for both
+        return "MXFP4" if hasattr(_method(experts), "mxfp4_backend") else "NVFP4"
     return _FORMATS.get(dtype, dtype.removeprefix("torch.").upper())
 
 

@@ -76,6 +76,8 @@ class Checkpoint:
             values = unpack_from_int32(values, 4, stored["weight_shape"].tolist())
         elif values.dtype == torch.uint8:
             values = unpack_fp4_from_uint8(values, len(values), 2 * values.shape[1], torch.float32)
-        scales = torch.atleast_2d(stored.get("weight_scale", torch.ones(1)).float())
+        scales = torch.atleast_2d(stored.get("weight_scale", torch.ones(1)))
+        scales = (scales - 127.0).exp2() if scales.dtype == torch.uint8 else scales.float()
+        scales = scales.repeat_interleave(len(values) // len(scales), 0)
         scales = scales * stored.get("weight_scale_2", 1) / stored.get("weight_global_scale", 1)
         return values.float() * scales.repeat_interleave(values.shape[1] // scales.shape[1], 1)

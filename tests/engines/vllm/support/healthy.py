@@ -11,13 +11,13 @@ from tests.helpers import wait_until
 from tests.operations.cases import edited
 
 
-def captures(traced, patterns, **sampling):
+def captures(traced, patterns, prompts=(SHORT, LONG, CHUNKED), **sampling):
     """One incident for each pattern and worker."""
     traced.run([SHORT], max_tokens=1)  # which ends earlier faults
     workers = [each.id for each in read_workers(traced.folder)[0]]
 
     def serve():
-        traced.engine.generate([SHORT, LONG, CHUNKED], **sampling)
+        traced.engine.generate(list(prompts), **sampling)
         found = traced.incidents()
         assert {each["cause"] for each in found} <= {"manual"}
         return len(found) == len(patterns) * len(workers) and found

@@ -117,8 +117,10 @@ def _decoder_layers(plan: Plan) -> Iterator[tuple[str, nn.Module]]:
         if isinstance(module, nn.ModuleList | nn.ModuleDict) and module not in inside:
             parts = set(module.modules())
             if not registered.isdisjoint(parts):
+                # A model may also keep slices of its list, to run its halves apart.
+                new = [each for each in module.children() if each in paths and each not in inside]
                 inside |= parts
-                yield from ((paths[each], each) for each in module.children() if each in paths)
+                yield from ((paths[each], each) for each in new)
 
 
 def _is_decoder_layer(module: nn.Module, registered: frozenset[nn.Module]) -> bool:

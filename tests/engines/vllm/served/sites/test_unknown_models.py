@@ -65,6 +65,25 @@ def test_each_matrix_of_a_layer_is_named_when_it_is_bad(traced):
 
 
 @pytest.mark.parametrize("traced", ["lfm2"], indirect=True)
+def test_a_layer_that_two_lists_hold_is_watched_once(traced, tmp_path):
+    """Gemma 4 keeps slices of its list of layers. The worker builds it without weights."""
+    from transformers import AutoConfig
+
+    def sites_and_gaps(worker, folder):
+        from tests.engines.vllm.served.sites.test_other_models import plan_of
+
+        plan = plan_of(
+            worker, folder, enforce_eager=True, skip_tokenizer_init=True, dtype="bfloat16"
+        )
+        return sorted(site.name for site in plan.sites if site.kind == "module"), plan.gaps
+
+    config = {"num_hidden_layers": 6, "architectures": ["Gemma4ForCausalLM"]}
+    AutoConfig.for_model("gemma4_text", **config).save_pretrained(tmp_path)
+    mlps = [f"model.layers.{layer}.mlp" for layer in range(6)]
+    assert traced.engine.on_workers(sites_and_gaps, tmp_path) == [(mlps, [])]
+
+
+@pytest.mark.parametrize("traced", ["lfm2"], indirect=True)
 def test_a_state_that_the_site_cannot_see_leaves_the_cause_open(traced):
     def serve(llm, prompts):
         import torch

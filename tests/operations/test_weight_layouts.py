@@ -16,6 +16,7 @@ from nanprobe.engines.vllm.weights import linears
 from nanprobe.numerics import nvfp4
 from nanprobe.operations.common import gemm
 from nanprobe.reference.agreement import measure
+from tests.engines.vllm.support.loaded_experts import deep_gemm_scales
 from tests.operations import cases
 from tests.operations.cases import FP8, compared, computed, edited, snapshot_of
 
@@ -236,3 +237,39 @@ def test_a_dense_fp8_layer(vllm, weight_group, input_group):
     snapshot = dense(x, outputs, weights, **scalars)
     close(computed(snapshot), given @ matrix.T)
     assert compared(edited(snapshot, {"layout": "unknown"})).verdict == "unavailable"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rows", "is_rounded_up"),
+    [
+        ("DeepGemmFp8BlockScaledMMKernel", 5, True),  # Blackwell's default
+        ("FlashInferFp8DeepGEMMDynamicBlockScaledKernel", 31, False),  # and Hopper's
+        ("FlashInferFp8DeepGEMMDynamicBlockScaledKernel", 32, True),
+    ],
+)
+def test_a_dense_fp8_layer_on_deepgemm(monkeypatch, kernel, rows, is_rounded_up):
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+    from vllm.third_party.deep_gemm.utils import math as casts
+
+    is_blackwell = kernel.startswith("DeepGemm")
+    transform = functools.partial(deep_gemm_scales, is_packed=is_blackwell)
+    monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", transform)
+    spread = torch.rand(2, 5).mul(8).exp2().repeat_interleave(128, 0).repeat_interleave(128, 1)
+    codes, scales = casts.per_block_cast_to_fp8(torch.randn(256, 640) * spread, use_ue8m0=True)
+    matrix = codes.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    stored = fp8_utils.deepgemm_post_process_fp8_weight_block(codes, scales, (128, 128), True)
+    assert (stored[1].dtype == torch.int32) == is_blackwell
+
+    own = SimpleNamespace(use_deep_gemm_e8m0=True)
+    threshold = linears._power_of_two_from_rows(
+        own if is_blackwell else SimpleNamespace(fallback=own)
+    )
+    scalars = {"layout": linears._LAYOUTS[kernel], "block_shape": [128, 128]}
+    x, weights = (
+        torch.randn(rows, 640),
+        dict(zip(("weight", "weight_scale_inv"), stored, strict=True)),
+    )
+    snapshot = dense(x, 256, weights, power_of_two_from_rows=threshold, **scalars)
+    values, steps = casts.per_token_cast_to_fp8(x, use_ue8m0=is_rounded_up)
+    expected = (values.float() * steps.repeat_interleave(128, 1)) @ matrix.T
+    assert (computed(snapshot) - expected).norm() < 2e-3 * expected.norm()

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nanprobe.numerics import fp8, marlin, nvfp4
 from nanprobe.operations.common.layouts import ALIGNMENT, LAYOUTS, Weights, needed
-from nanprobe.operations.common.layouts import checked_layout as checked_layout
 from nanprobe.operations.common.reference import Stages, marker, require_room
 
 _ELEMENTS = 1 << 20  # decoded at a time

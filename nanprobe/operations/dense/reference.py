@@ -11,7 +11,8 @@ from torch import Tensor
 from nanprobe.errors import UnavailableError
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.operations import dense, operation_of
-from nanprobe.operations.common.gemm import Gemm, checked_layout
+from nanprobe.operations.common.gemm import Gemm
+from nanprobe.operations.common.layouts import checked_layout
 from nanprobe.operations.common.reference import Reference, Stages
 
 _GATED_MLP = {"layers": ["gate_up_proj", "down_proj"], "function": {"name": "silu_and_mul"}}
@@ -148,9 +149,18 @@ def _project(
         batch_peak=batch_peak(snapshot, source) if is_batch else None,
         block_shape=block_shape(setting("block_shape")),
         quantizes_input=not is_weight_only,
+        scales_are_powers_of_two=_has_rows(snapshot, setting("power_of_two_from_rows")),
     )
     stages = gemm.run(values, name)
     return stages | {name: stages[name][..., : setting("outputs")]}  # less the kernel's padding
+
+
+def _has_rows(snapshot: Snapshot, count: int | None) -> bool:
+    """Whether the call had at least this many rows, with its padding."""
+    if count is None:
+        return False
+    given = snapshot.operand("input")
+    return (given.source.shape[0] if given.source else len(given.tensor)) >= count
 
 
 def activate(values: Tensor, settings: Formula) -> Tensor:

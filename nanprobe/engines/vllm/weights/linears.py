@@ -33,7 +33,10 @@ _LAYOUTS = {
     "ChannelWiseTorchFP8ScaledMMLinearKernel": "fp8.transposed",
     "CutlassFp8BlockScaledMMKernel": "fp8.plain",
     "TritonFp8BlockScaledMMKernel": "fp8.plain",
+    "DeepGemmFp8BlockScaledMMKernel": "fp8.plain",
+    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel": "fp8.plain",
 }
+_DEEP_GEMM_FROM_ROWS = 32  # where a kernel leaves smaller batches to FlashInfer
 _INT4 = ("uint4", "uint4b8")
 _WRAPPED = "base_layer"
 
@@ -146,8 +149,16 @@ def _settings(linear: LinearBase) -> dict[str, Any]:
         "activation_scale": activation_scale(linear),
         "block_shape": None if block is None else list(block),
         "outputs": getattr(linear, "output_size_per_partition", linear.output_size),
+        "power_of_two_from_rows": _power_of_two_from_rows(kernel),
         "adds_bias": not (linear.skip_bias_add or is_later_rank),
     }
+
+
+def _power_of_two_from_rows(kernel: Any) -> int | None:
+    """From how many rows the input's scales are rounded up to a power of two, as DeepGEMM's are."""
+    if getattr(getattr(kernel, "fallback", None), "use_deep_gemm_e8m0", False):
+        return _DEEP_GEMM_FROM_ROWS
+    return 0 if getattr(kernel, "use_deep_gemm_e8m0", False) else None
 
 
 def _layout(linear: LinearBase) -> str:

@@ -60,12 +60,12 @@ def serve_audited(traced, prompts, tokens):
 
 
 def assert_replays(incident, fault):
-    """A sound kernel agrees with the reference, and the faulty one fails again."""
+    """The faulty kernel fails again. A sound one agrees with the reference, as Triton's does."""
+    rule, _, phase = incident["origin"]["backend"].upper().split()
     result = offline.replay(incident["path"], fault)
     assert (result["reference"], result["native"]) == ("finite", "reproduced"), result
     assert result["reference_details"]["relative_error"] < 0.02
-    assert offline.kernel_agrees(incident["path"])
-    return result
+    assert offline.kernel_agrees(incident["path"], "--backend", f"{rule}_TRITON_{phase}")
 
 
 def test_healthy_traffic_raises_nothing(traced):
@@ -142,7 +142,8 @@ def test_a_prefill_that_spoils_only_its_state_is_blamed_and_not_its_readers(trac
 def test_a_state_that_was_passed_over_clears_nobody_and_is_scanned_from_then_on(traced):
     def scan_one_decode(worker):  # as with the states of a full-size model
         site = next(each for each in worker.nanprobe_tracer.sites if each.kind == "recurrent")
-        inspect.getclosurevars(site.refine).nonlocals["states"]._scanned_decodes = 1
+        states = inspect.getclosurevars(site.refine).nonlocals["states"]
+        states._scanned_decodes, states._kept_layer = 1, None
 
     traced.engine.plant()
     traced.engine.on_workers(scan_one_decode)
@@ -182,9 +183,13 @@ def test_a_bad_weight_is_named(traced, weight):
 
 @only_gdn
 def test_attention_replays_on_the_pages_that_its_blocks_are_split_into(traced):
+    def clean_null_block(worker):  # earlier faults' states lie there, and would be suspected
+        worker.get_model().model.layers[1].self_attn.attn.kv_cache.data[0].zero_()
+
+    traced.engine.on_workers(clean_null_block)
     fault = Fault("attention", layer=1, min_kv_len=len(CHUNKED) + 1, times=1, witness=True)
     _, [incident] = traced.run([CHUNKED], fault, max_tokens=2)
-    assert blame(incident) == ("attention", 1, "computed"), evidence(incident)
+    assert blame(incident) == ("attention", 1, "computed")
     assert incident["batch"]["graph_mode"] == "full"
     assert snapshot_of(incident).scalars["pages_per_block"] == 3
     assert_same_call(traced, incident, fault)

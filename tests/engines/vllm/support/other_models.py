@@ -35,6 +35,15 @@ CONFIGS = {
         "num_experts": 4,
         "shared_expert_intermediate_size": 128,
     },
+    "DeepseekV4ForCausalLM": {
+        **_EXPERTS,
+        "model_type": "deepseek_v4",
+        "num_attention_heads": 8,
+        "head_dim": 512,
+        "o_groups": 1,
+        "n_routed_experts": 8,
+        "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"],
+    },
     "DeepseekV32ForCausalLM": {
         **_EXPERTS,
         "model_type": "deepseek_v32",

@@ -119,6 +119,18 @@ def test_every_layer_of_another_model_has_a_site(traced, tmp_path, architecture,
     assert [{name.rpartition("layers.")[2] for name in each} for each in found] == [watched, set()]
 
 
+def test_deepseek_v4_has_coarse_attention_and_lists_its_indexer(traced, tmp_path):
+    def kinds_and_gaps(worker, folder):
+        plan = plan_of(worker, folder, enforce_eager=True, kv_cache_dtype="fp8")
+        kinds = {site.name: site.kind for site in plan.sites if ".attn" in site.name}
+        return kinds, [gap.site for gap in plan.gaps]
+
+    folder = write_config("DeepseekV4ForCausalLM", tmp_path / "model")
+    [(kinds, gaps)] = traced.engine.on_workers(kinds_and_gaps, folder)
+    assert kinds == {"model.layers.0.attn": "mixer", "model.layers.1.attn": "mixer"}
+    assert {gap.partition(".indexer.")[0] for gap in gaps} == {"model.layers.1.attn"}
+
+
 def test_a_cache_write_that_may_be_fused_with_rope_names_both_kernels(traced, model):
     def writers(worker, folder, is_fused):
         passes = {"fuse_rope_kvcache_cat_mla": is_fused}

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -350,7 +351,8 @@ class TestPackedCacheOnHopper:
             yield traced
 
     def test_healthy_traffic_leaves_nothing_and_the_null_block_is_listed(self, traced):
-        assert "the null block" in "".join(gaps_after_healthy_traffic(traced))
+        [gap] = gaps_after_healthy_traffic(traced)
+        assert "the null block" in gap
 
     def test_a_decode_is_named_and_replayed(self, traced):
         fault = Fault("decode", layer=1, row=1, min_kv_len=FIRST_DECODE, times=1, witness=True)
@@ -364,3 +366,21 @@ class TestPackedCacheOnHopper:
         fault = Fault("cache_write", layer=1, min_kv_len=min_kv_len, times=1)
         _, [incident] = traced.run([SHORT], fault)
         assert blame(incident) == ("kv_write", 1, "computed")
+
+    @pytest.mark.parametrize(
+        ("leaf", "kind", "cause"),
+        [("decode", "sparse", "computed"), ("indexer", "indexer", "bad_input")],
+    )
+    def test_a_fault_in_the_drafts_layer_is_the_drafts(self, traced, leaf, kind, cause):
+        fault = Fault(leaf, draft=True, row=0, min_kv_len=len(SHORT) + 1, times=1)
+        _, [incident] = traced.run([SHORT], fault, max_tokens=2)
+        assert blame(incident) == (f"attention.{kind}", 3, cause)
+        assert incident["origin"]["model"] == "draft"
+
+    def test_the_drafts_later_pass_is_named_and_agrees_with_the_reference(self, traced):
+        """In the first pass, the second fault overwrites the NaN."""
+        nan = Fault("decode", draft=True, row=0, times=2)
+        _, [incident] = traced.run([SHORT], nan, replace(nan, value=0, times=1))
+        assert blame(incident) == ("attention.sparse", 3, "computed")
+        assert snapshot_of(incident).live_rows == 1
+        assert offline.kernel_agrees(incident["path"])

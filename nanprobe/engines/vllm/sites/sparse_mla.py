@@ -44,8 +44,10 @@ class _Call:
 
 
 def is_supported(layer: MLAAttention) -> bool:
-    """Whether the layer reads its own pages by position. Earlier releases have other metadata."""
-    is_recent = hasattr(layer, "use_shardq") and hasattr(layer.impl, "index_group")
+    """Whether the layer reads its own pages by position. Before 0.35 the metadata differs."""
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadata
+
+    is_recent = hasattr(MLACommonMetadata, "shardq")
     return is_recent and layer.hisparse_cache is None and not layer.sliding_window
 
 

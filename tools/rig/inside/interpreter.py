@@ -55,6 +55,7 @@ def _compute_in_bfloat16() -> None:
         return narrowed(result) if is_narrow else result
 
     builder.cast_impl, builder.binary_op = cast_properly, binary_properly
+    builder.get_bf16 = lambda self, value: narrowed(self.get_fp32(value))
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
 
 

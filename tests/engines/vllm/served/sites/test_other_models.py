@@ -17,10 +17,7 @@ PROMPT = [3 + place * place % 499 for place in range(200)]  # more than one bloc
 def traced(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
     model = write_config("NemotronHForCausalLM", folder / "model")
-    extension = "tests.engines.vllm.support.plain_mamba.Extension"
-    with traced_engine(
-        model, folder, load_format="dummy", worker_extension_cls=extension
-    ) as traced:
+    with traced_engine(model, folder, load_format="dummy", max_num_seqs=4) as traced:
         yield traced
 
 

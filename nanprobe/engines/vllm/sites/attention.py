@@ -88,14 +88,16 @@ def _watch_ordinary(plan: Plan, path: str, layer: Attention) -> None:
         scales = {f"{name}_scale": getattr(layer, f"_{name}_scale_float") for name in "qkv"}
         settings = read_settings(impl, attn_metadata)
         constants.update(settings.constants)
-        site.scalars, site.value_names = constants | scales, tuple(settings.values)
+        scalars = constants | scales
         if (causal := getattr(attn_metadata, "causal", None)) is False:  # as for a block of drafts
-            site.scalars["causal"] = False
+            scalars["causal"] = False
         elif isinstance(causal, Tensor):  # as in a diffusion model
-            site.scalars["unmodelled"] = ["a mask for each request"]
+            scalars["unmodelled"] = ["a mask for each request"]
         check_output(plan, site, output)
         if cache:
-            tensors |= cache.paged_operands(site, settings.requests)
+            tensors |= cache.paged_operands(site, scalars, settings.requests)
+        # Only once they are whole: the writer thread may be reading them for an earlier hit.
+        site.scalars, site.value_names = scalars, tuple(settings.values)
         site.probe(tensors, values=tuple(settings.values.values()))
 
     observe(layer.impl, "forward", after=probe)

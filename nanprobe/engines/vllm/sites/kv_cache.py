@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -49,8 +49,12 @@ class LayerCache:
         pages = self.pages()
         return _in_memory_order(pages)[:1] if pages.numel() else None
 
-    def paged_operands(self, site: Site, requests: int | None = None) -> dict[str, Tensor | None]:
-        """Give the paging operands, and set `site`'s page size. The cache is blocks, heads, slots.
+    def paged_operands(
+        self, site: Site, scalars: dict[str, Any], requests: int | None = None
+    ) -> dict[str, Tensor | None]:
+        """Give the paging operands, and note their layout in `site` and `scalars`.
+
+        The cache is blocks by heads by slots.
 
         The indices are the runner's own buffers, since each backend holds them differently. If
         the kernel was given a known number of `requests`, their offsets are cut to show it.
@@ -62,8 +66,8 @@ class LayerCache:
         site.unkept = ()
         ordered = _in_memory_order(pages)
         site.page_size, site.pages_per_block = paging.page_size, paging.pages_per_block
-        site.scalars["slot_axis"] = 2 if ordered is pages else 1
-        site.scalars["pages_per_block"] = paging.pages_per_block
+        scalars["slot_axis"] = 2 if ordered is pages else 1
+        scalars["pages_per_block"] = paging.pages_per_block
         if split_cache.is_present(pages) and site.refine is None:
             site.refine = split_cache.joiner(pages)
         operands = {"null_block": self.null_block(), "kv_cache": ordered, **paging.indices}

@@ -14,6 +14,8 @@ from tests.engines.vllm.served.sites.test_speculation import (  # noqa: F401 (py
 from tests.engines.vllm.support.harness import CHUNKED, LONG, SHORT, snapshot_of, traced_engine
 from tests.helpers import affected, blame
 
+HAS_DRAFT_SITES = MINOR >= 32
+
 
 @pytest.fixture(scope="module")
 def traced(tmp_path_factory):
@@ -26,9 +28,17 @@ def traced(tmp_path_factory):
 
 def test_healthy_traffic_is_quiet_and_the_gaps_are_listed(traced):
     assert traced.run([SHORT, LONG, CHUNKED], max_tokens=6, temperature=0.8, top_p=0.9)[1] == []
-    drafts, *others = re.findall("not watching (.*?):", traced.engine.log)
-    assert drafts == "model.layers.3.self_attn.attn, model.layers.3.mlp.experts"
-    assert others == ["the sampler, where it verifies drafts"] * (MOE_RUNNER == V1)
+    gaps = ["model.layers.3.self_attn.attn, model.layers.3.mlp.experts"] * (not HAS_DRAFT_SITES)
+    gaps += ["the sampler, where it verifies drafts"] * (MOE_RUNNER == V1)
+    assert re.findall("not watching (.*?):", traced.engine.log) == gaps
+
+
+@pytest.mark.skipif(not HAS_DRAFT_SITES, reason="only the draft's logits are watched")
+@pytest.mark.parametrize(("leaf", "kind"), [("decode", "attention.decode"), ("moe", "moe")])
+def test_a_fault_in_the_drafts_layer(traced, leaf, kind):
+    [reply], [incident] = traced.run([LONG], Fault(leaf, draft=True, times=1), max_tokens=4)
+    assert (incident["origin"]["model"], affected(incident)) == ("draft", [reply.id])
+    assert blame(incident) == (kind, 3, "computed")
 
 
 @pytest.mark.skipif(MOE_RUNNER == V1, reason="V1's sampler is not watched under speculation")

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import glob
 import os
 import shutil
 import signal
@@ -207,5 +208,6 @@ def test_a_kill_at_any_point_leaves_whole_files_and_the_next_start_cleans_up(tmp
 
     for run in tmp_path.iterdir():
         with Bare(run):
-            wait_until(lambda run=run: not list(run.glob("*-step*/.*")))
+            # Path.glob would raise if a folder went while it looked.
+            wait_until(lambda run=run: not glob.glob("*-step*/.*", root_dir=run))  # noqa: PTH207
     assert all((each.parent / "incident.json").exists() for each in tmp_path.glob("*/*-step*/*"))

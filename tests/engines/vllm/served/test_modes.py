@@ -162,18 +162,7 @@ def test_the_serving_thread_never_reads_a_device_value(traced):
 
 
 def test_a_decode_step_launches_twice_a_layer(traced, mode):
-    def count(llm, steps):
-        import torch
-        from vllm import SamplingParams
-
-        sampling = SamplingParams(max_tokens=steps, top_p=0.9, top_k=20, logprobs=1, seed=0)
-        with torch.profiler.profile() as profile:
-            llm.generate([{"prompt_token_ids": SHORT}], sampling, use_tqdm=False)
-        return sum(event.name.startswith("nanprobe::") for event in profile.events())
-
-    traced.engine.plant()
-    launches = traced.engine.on_llm(count, 3) - traced.engine.on_llm(count, 2)
-    assert 2 * 3 < launches <= 2 * 3 + 6
+    assert 2 * 3 < traced.launches_in_a_decode() <= 2 * 3 + 6
 
 
 @pytest.mark.parametrize(

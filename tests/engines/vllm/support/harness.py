@@ -32,6 +32,22 @@ class Traced:
         self.engine.on_workers(lambda worker: worker.nanprobe_tracer.flush(60))
         return cli_json("list", self.folder)
 
+    def launches_in_a_decode(self):
+        """Counts nanprobe's operators in one healthy step, for a request that needs every stage."""
+
+        def count(llm, steps):
+            import torch
+            from vllm import SamplingParams
+
+            stages = {"top_p": 0.9, "top_k": 20, "logprobs": 1, "seed": 0}
+            sampling = SamplingParams(max_tokens=steps, ignore_eos=True, **stages)
+            with torch.profiler.profile() as profile:
+                llm.generate([{"prompt_token_ids": SHORT}], sampling, use_tqdm=False)
+            return sum(event.name.startswith("nanprobe::") for event in profile.events())
+
+        self.engine.plant()
+        return self.engine.on_llm(count, 3) - self.engine.on_llm(count, 2)
+
     @contextlib.contextmanager
     def edited_weight(self, name, edit):
         """As a bad checkpoint would have it, without the cost of another start."""

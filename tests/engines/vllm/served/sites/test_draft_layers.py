@@ -42,6 +42,10 @@ def test_healthy_traffic_and_dirty_padding_in_every_pass(traced):
     assert "not watching" not in traced.engine.log
 
 
+def test_each_drafted_token_adds_one_launch_and_two_for_its_layer(traced):
+    assert 2 * 3 + 2 * 3 < traced.launches_in_a_decode() <= 2 * 3 + 6 + 2 * 3
+
+
 @pytest.mark.parametrize(("keys", "rows"), [(len(LONG), 23), (len(LONG) + 1, 2)])
 def test_each_pass_blames_the_request_that_owns_the_row(traced, keys, rows):
     """The first pass has a row for each token, and the second one for each request."""

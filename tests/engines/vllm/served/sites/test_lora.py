@@ -81,6 +81,10 @@ def test_a_bad_adapter_is_warned_of_and_named_with_its_weight(traced, weight, va
     assert "look at the weights" in cli_json("replay", incident["path"])["conclusion"]
 
 
+def test_a_decode_step_launches_twice_a_layer(traced):
+    assert 2 * 3 < traced.launches_in_a_decode() <= 2 * 3 + 6
+
+
 def test_a_second_bad_adapter_at_the_same_site_is_no_repeat(traced):
     weight = "model.layers.0.mlp.down_proj.lora_B"
     run(traced, [adapter(traced, "first", weight)])

@@ -186,17 +186,7 @@ class TestGLMOnBlackwell:
         assert reader["links"] == [{"relation": "written_by", "incident": writer["id"]}]
 
     def test_a_decode_step_launches_twice_a_layer(self, traced):
-        def count(llm, steps):
-            import torch
-            from vllm import SamplingParams
-
-            with torch.profiler.profile() as profile:
-                prompts = [{"prompt_token_ids": SHORT}]
-                llm.generate(prompts, SamplingParams(max_tokens=steps), use_tqdm=False)
-            return sum(event.name.startswith("nanprobe::") for event in profile.events())
-
-        traced.engine.plant()
-        assert 2 * 3 < traced.engine.on_llm(count, 3) - traced.engine.on_llm(count, 2) <= 2 * 3 + 6
+        assert 2 * 3 < traced.launches_in_a_decode() <= 2 * 3 + 6
 
     def test_healthy_calls_agree_with_their_references(self, traced):
         healthy.check(traced, {"sparse": "FP8", "kv_write": "FP8", "prefill": "bf16"})

@@ -49,6 +49,10 @@ def test_healthy_traffic_raises_nothing_and_every_layer_is_watched(traced):
     assert [sum(f".{layer}." in name for name in sites) for layer in range(3)] == [2, 2, 2]
 
 
+def test_a_decode_step_launches_twice_a_layer(traced):
+    assert 2 * 3 < traced.launches_in_a_decode() <= 2 * 3 + 6
+
+
 def test_each_matrix_of_a_layer_is_named_when_it_is_bad(traced):
     def matrices(worker):
         found = worker.get_model().named_parameters()

@@ -22,6 +22,32 @@ groups:
           summary: "A known numerical fault goes on hitting requests on {{ $labels.instance }}"
           description: Run `nanprobe triage` on its incident folder.
 
+      - alert: NanprobePoisoned
+        expr: max by (job, instance, server) (nanprobe_poisoned) == 1
+        for: 30s
+        labels:
+          severity: critical
+        annotations:
+          summary: "Requests on {{ $labels.instance }} are reading poisoned KV blocks"
+          description: They will go on failing. Restart the server, with NANPROBE_CONTAIN=retry.
+
+      - alert: NanprobeContainedRequests
+        expr: sum by (job, instance, server, outcome) (increase(nanprobe_contained_requests_total{outcome!="moved"}[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Spoilt requests on {{ $labels.instance }} were {{ $labels.outcome }}"
+          description: No bad token was sent. Run `nanprobe show` on its incident folder.
+
+      - alert: NanprobeNotContaining
+        expr: min by (job, instance, server) (nanprobe_containing) == 0
+        for: 30m  # it is also 0 while the server starts
+        labels:
+          severity: warning
+        annotations:
+          summary: "Containment is set on {{ $labels.instance }}, but faults are only recorded"
+          description: Run `nanprobe status`, which says why.
+
       - alert: NanprobeBlind
         # An old heartbeat in a state other than silent means that a textfile is no longer rewritten.
         expr: >-

@@ -39,6 +39,7 @@ class Settings:
     audit_interval: float = 10.0
     audit_cpu_share: float = 0.02
     server_id: str = ""
+    contain: str = "off"
 
 
 def is_on(environ: Mapping[str, str] = os.environ) -> bool:
@@ -174,4 +175,5 @@ _KEYS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "audit_interval": (_within(float, 0, math.inf), "a number of seconds, 0 or more"),
     "audit_cpu_share": (_within(float, 1e-4, math.nextafter(1, 2)), "a number from 0.0001 to 1"),
     "server_id": (_name, "up to 128 letters, digits, dots, dashes and underscores"),
+    "contain": _choice("off", "fail", "retry"),
 }

@@ -27,10 +27,13 @@ WHERE = "The server's log line 'nanprobe: tracing is on' names its folder."
 @click.option("--all", "show_all", is_flag=True, help="Also list the workers of earlier runs.")
 @common.json_option
 @click.option("--prometheus", is_flag=True, help="Print the metrics, in Prometheus's text format.")
-def status(path: Path | None, show_all: bool, as_json: bool, prometheus: bool) -> None:
+@click.option(
+    "--check", is_flag=True, help="Exit 1 if a worker is blind or poisoned, or none runs."
+)
+def status(path: Path | None, show_all: bool, as_json: bool, prometheus: bool, check: bool) -> None:
     """Show the workers that write to an incident folder."""
-    if prometheus and (show_all or as_json):
-        other = "--all" if show_all else "--json"
+    if prometheus and (show_all or as_json or check):
+        other = "--all" if show_all else "--json" if as_json else "--check"
         raise click.UsageError(f"--prometheus does not go with {other}. Leave one of them out.")
     directory, now = incident_folder(path), time.time()
     workers = workers_in(directory, tell_skipped=True)
@@ -49,10 +52,25 @@ def status(path: Path | None, show_all: bool, as_json: bool, prometheus: bool) -
         common.print_json({"path": str(directory), "paused": is_paused, "workers": objects})
     else:
         print_status(directory, workers, is_paused, now)
+    if check and (problem := _why_unready(workers, now)):
+        common.note(f"Not ready: {problem}.")
+        raise SystemExit(1)
+
+
+def _why_unready(workers: list[Worker], now: float) -> str:
+    """Say what fails `--check`. With `server_id` set, other servers in the folder do not count."""
+    own = settings.load().server_id
+    running = [each for each in workers if each.is_running(now) and own in ("", each.server_id)]
+    for worker in running:
+        if worker.state == WorkerState.BLIND:
+            return f"rank {worker.rank} is blind"
+        if worker.is_poisoned(now):
+            return f"rank {worker.rank} is reading poisoned KV blocks"
+    return "" if running else f"no worker{f' of the server {own}' if own else ''} is running"
 
 
 def _worker_object(worker: Worker, now: float) -> dict[str, Any]:
-    found = asdict(worker) | {"state": worker.state_at(now)}
+    found = asdict(worker) | {"state": worker.state_at(now), "poisoned": worker.is_poisoned(now)}
     return {key: value for key, value in found.items() if key not in _INTERNAL}
 
 

@@ -23,6 +23,14 @@ class Cause(StrEnum):
     UNKNOWN = auto()
 
 
+class Outcome(StrEnum):
+    """What containment did with a request."""
+
+    RETRIED = auto()
+    FAILED = auto()
+    MOVED = auto()  # it was not hit, but held a bad KV block, and so was computed again
+
+
 class Role(StrEnum):
     """What a tensor is to the call that it was saved from."""
 

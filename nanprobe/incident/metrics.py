@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from nanprobe.incident import Cause
+from nanprobe.incident import Cause, Outcome
 from nanprobe.incident.workers import Worker, WorkerState
 from nanprobe.text import printable
 
@@ -25,6 +25,12 @@ _PLAIN: list[tuple[_Family, str, str, Callable[[Worker], float | None]]] = [
     (_GAUGE, "folder_writable", "0 while the disk is full", lambda w: w.can_write),
     (_GAUGE, "disk_used_bytes", "Of the whole incident folder", lambda w: w.disk_bytes),
     (_GAUGE, "disk_quota_bytes", "The setting disk_quota", lambda w: w.disk_quota or None),
+    (
+        _GAUGE,
+        "containing",
+        "0 if the setting contain is on, and faults are only recorded all the same",
+        lambda w: 0 if w.contain_refusal else None if w.contain == "off" else 1,
+    ),
     (_COUNTER, "audits", "Calls compared", lambda w: w.audit.audits if w.audit else None),
     (_GAUGE, "audited_sites", "Sites compared", lambda w: w.audit.sites if w.audit else None),
     (
@@ -59,15 +65,22 @@ def families(workers: Sequence[Worker], now: float, *, by_server: bool = False) 
     states = _GAUGE("nanprobe_state", "1 for the state that it is in", labels=[*labels, "state"])
     incidents = _COUNTER("nanprobe_incidents", "New incidents", labels=[*labels, "cause"])
     warnings = _COUNTER("nanprobe_early_warnings", "Odd peaks", labels=[*labels, "kind"])
+    poisoned = _GAUGE("nanprobe_poisoned", "1 while bad KV blocks are being read", labels=labels)
+    contained = _COUNTER(
+        "nanprobe_contained_requests", "Requests taken off a fault", labels=[*labels, "outcome"]
+    )
     for worker in workers:
+        poisoned.add_metric(names(worker), worker.is_poisoned(now))
         for state in WorkerState:
             states.add_metric([*names(worker), state], state == worker.state_at(now))
         # From 0, or Prometheus would see no increase at the first.
         for cause in Cause:
             incidents.add_metric([*names(worker), cause], worker.incidents.get(cause, 0))
+        for outcome in Outcome:
+            contained.add_metric([*names(worker), outcome], worker.contained.get(outcome, 0))
         for name, count in worker.warnings.items():
             warnings.add_metric([*names(worker), name], count)
-    yield from (states, incidents, warnings)
+    yield from (states, incidents, warnings, poisoned, contained)
 
 
 def as_text(workers: Sequence[Worker], now: float) -> bytes:

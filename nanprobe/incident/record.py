@@ -87,6 +87,14 @@ class Link:
 
 
 @dataclass(frozen=True)
+class Contained:
+    """What containment did about an incident and its repeats."""
+
+    requests: dict[str, int] = field(default_factory=dict)  # by `Outcome`
+    blocks: int = 0  # KV blocks that it evicted, to be zeroed
+
+
+@dataclass(frozen=True)
 class Record:
     format_version: int
     id: str
@@ -108,6 +116,7 @@ class Record:
     bad_weights: list[str] = field(default_factory=list)  # used before the site, and not by it
     # Set if the site computes on every replica's rows: the site at which each gets its own back.
     feeds: str | None = None
+    contained: Contained | None = None
 
     @property
     def is_served_fault(self) -> bool:

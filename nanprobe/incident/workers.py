@@ -89,11 +89,21 @@ class Worker:
     disk_quota: int = 0
     answers: dict[str, Answer] = field(default_factory=dict)
     can_write: bool = True  # if not, only its state and its heartbeat are up to date
+    contain: str = "off"  # the setting, as it is in force
+    contain_refusal: str = ""  # why it is off, though it was set
+    contained: dict[str, int] = field(default_factory=dict)  # requests, by outcome
+    poisoned: bool = False  # requests are reading bad KV blocks
 
     def state_at(self, now: float) -> str:
         """Give the state, or `silent` if the heartbeat is old. A killed worker cannot say so."""
         is_silent = self.state != WorkerState.STOPPED and now - self.heartbeat > _SILENT_SECONDS
         return WorkerState.SILENT if is_silent else self.state
+
+    def is_running(self, now: float) -> bool:
+        return self.state_at(now) not in (WorkerState.SILENT, WorkerState.STOPPED)
+
+    def is_poisoned(self, now: float) -> bool:
+        return self.poisoned and self.can_write and self.is_running(now)
 
     def is_listed(self, now: float) -> bool:
         """Whether `status` lists this worker by default, as one that is not from an earlier run."""
@@ -139,8 +149,8 @@ def updated(known: Worker | None, news: Worker) -> Worker:
 def is_running(directory: Path, worker_id: str) -> bool:
     """Whether this worker has a fresh heartbeat in the folder."""
     with contextlib.suppress(IncidentError):
-        states = {each.id: each.state_at(time.time()) for each in read_workers(directory)[0]}
-        return states.get(worker_id) not in (None, WorkerState.SILENT, WorkerState.STOPPED)
+        workers, now = read_workers(directory)[0], time.time()
+        return any(each.id == worker_id and each.is_running(now) for each in workers)
     return False
 
 

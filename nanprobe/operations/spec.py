@@ -81,6 +81,7 @@ class Kind:
     part_of_layer: str = ""  # sites with the same one share a row in a report's figure
     has_one_phase: bool = False  # it runs only for prefills, or only for decodes
     has_context_chunks: bool = False
+    fills_cache: bool = False  # its output is what the KV cache holds
     has_state: bool = False  # what it caches is a recurrent state, and not keys and values
     feeds_residual: bool = False  # its output is added to the residual stream
 

@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from nanprobe.incident import Cause
-from nanprobe.incident.record import Origin, Record
+from nanprobe.incident import Cause, Outcome
+from nanprobe.incident.record import Contained, Origin, Record
 from nanprobe.operations import kind_named
-from nanprobe.text import listed
+from nanprobe.text import counted, listed
 
 
 class Wording(NamedTuple):
@@ -121,6 +121,13 @@ def describe_site(origin: Origin) -> str:
     kernel = version[0] if version else origin.backend
     title = kind_named(origin.kind).title
     return title.format(site=origin.site, backend=origin.backend, kernel=kernel)
+
+
+def describe_containment(contained: Contained) -> str:
+    """Say what was done, such as "2 requests retried, 3 KV blocks evicted and zeroed"."""
+    counts = [(contained.requests.get(outcome, 0), outcome) for outcome in Outcome]
+    done = [f"{counted(count, 'request')} {outcome}" for count, outcome in counts if count]
+    return ", ".join([*done, f"{counted(contained.blocks, 'KV block')} evicted and zeroed"])
 
 
 def kv_lengths(record: Record) -> str:

@@ -8,7 +8,7 @@ from nanprobe.engines.profile import profile_of
 from nanprobe.incident import Cause, Role
 from nanprobe.incident.record import Record
 from nanprobe.operations import kind_named
-from nanprobe.operations.summary import describe_site, kv_lengths, wording_of
+from nanprobe.operations.summary import describe_containment, describe_site, kv_lengths, wording_of
 from nanprobe.reports.analysis import Operand
 from nanprobe.reports.blocks import Block, Bullets, Code, Commands, Facts, Prose, Table
 from nanprobe.reports.report import Report
@@ -55,6 +55,8 @@ def _finding(record: Record, limit: int) -> Iterator[Block]:
         facts.append(("Model", f"{origin.model}; the target verifies its tokens"))
     if repeats.count:
         facts.append(("Repeats", repeats.count))
+    if record.contained:
+        facts.append(("Contained", describe_containment(record.contained)))
     for link in record.links[:limit]:
         facts.append((link.relation.replace("_", " ").capitalize(), Code(link.incident)))
     yield Facts([*facts, ("Incident", Code(record.id))])

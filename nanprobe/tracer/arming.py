@@ -11,28 +11,16 @@ the middle of a step would go to a site that only received the NaN.
 from collections import deque
 from collections.abc import Iterator
 
+from nanprobe.tracer.ration import Ration
+
 _BURST = 8  # snapshots that may follow each other at once
 _FREE_REPEATS = 3  # examined at a site before it is first muted, for one second
 _LONGEST_MUTE_SECONDS = 60.0
 
 
-class _Ration:
-    """Allows a burst of snapshots, and then one in each interval."""
-
-    def __init__(self, interval: float) -> None:
-        self._interval = interval
-        self._paid_until = float("-inf")
-
-    def spend(self, now: float) -> None:
-        self._paid_until = max(self._paid_until, now) + self._interval
-
-    def is_spent(self, now: float) -> bool:
-        return now < self._paid_until - (_BURST - 1) * self._interval
-
-
 class Arming:
     def __init__(self, interval: float) -> None:
-        self._ration, self._reserve = _Ration(interval), _Ration(interval)
+        self._ration, self._reserve = Ration(_BURST, interval), Ration(_BURST, interval)
         self._armed = 1
         self._reports: deque[tuple[int, int | None]] = deque()
         self._drained = 0

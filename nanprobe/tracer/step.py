@@ -108,6 +108,7 @@ class Step:
     batch: StepBatch
     lengths_on_page: bool = False
     ticket: Ticket | None = None
+    restarted: Sequence[str] = ()  # requests that containment has taken off their bad KV blocks
 
 
 @dataclass(eq=False)
@@ -139,6 +140,7 @@ class Hit:
     site_words: NDArray[np.int64]  # the step's, for every site
     wrote: Poison | None = None
     read: Poison | None = None  # in these requests' KV blocks, from an earlier hit
+    holds_poison: bool = False  # as `read`, but in any layer, and also at a site outside them
 
     @property
     def likeness(self) -> Likeness:

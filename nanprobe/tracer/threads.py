@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nanprobe.errors import log, log_failure
+from nanprobe.tracer.ration import Ration
 
 _REVIVAL_SECONDS = 0.5
 _HUNG_SECONDS = 30.0
@@ -86,16 +87,13 @@ class LogBudget:
     """Rate-limits one thread's log: a burst of lines, and then one in each interval."""
 
     def __init__(self, burst: int, interval: float) -> None:
-        self._burst, self._interval = burst, interval
-        self._paid_until = float("-inf")
+        self._ration = Ration(burst, interval)
         self._held_back = 0
 
     def log(self, level: int, line: str) -> None:
-        now = time.monotonic()
-        if self._paid_until - now > (self._burst - 1) * self._interval:
+        if not self._ration.take(time.monotonic()):
             self._held_back += 1
             return
-        self._paid_until = max(self._paid_until, now) + self._interval
         more = (
             f"({self._held_back} lines were left out before this one.) " if self._held_back else ""
         )

@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from nanprobe.incident.record import Unwatched
 from nanprobe.incident.workers import Worker, WorkerState
 from nanprobe.settings import Settings
 from nanprobe.tracer.arming import Arming
+from nanprobe.tracer.containment import Action, Containment
 from nanprobe.tracer.coverage import Coverage, MissedSteps
 from nanprobe.tracer.healthy.copies import HealthyCopies
 from nanprobe.tracer.history import History
@@ -31,6 +33,7 @@ from nanprobe.tracer.site import Site
 from nanprobe.tracer.step import Step, StepBatch, Ticket
 from nanprobe.tracer.storage.outbox import Outbox
 from nanprobe.tracer.threads import DiskWatch
+from nanprobe.tracer.verdicts import LedgerCopies
 from nanprobe.tracer.writer.incidents import IncidentWriter, SearchAdapters
 from nanprobe.tracer.writer.ranks import OtherRanks
 from nanprobe.tracer.writer.snapshots import SnapshotReader
@@ -66,6 +69,7 @@ class Tracer:
         self._pooled_rows = rows[layout.POOLED] if any(site.feeds for site in sites) else 0
         self._open: tuple[Step, Page] | None = None
         self._has_begun = False  # since the last `confirm_step`
+        self._restarted: list[str] = []  # since the last step that was traced
         # What the device was last told.
         self._is_paused = False
         self._ticket: Ticket | None = None
@@ -114,7 +118,9 @@ class Tracer:
             self._update_flags(step.ticket, page, now)
         ticket = step.ticket.number if step.ticket else 0
         self._buffers.begin(self._steps, generation, batch.live_rows(), mapped_blocks, ticket)
-        if poisoned := background.reader.finder.poisoned_rows(batch):
+        if background.containment.is_on:  # then every bad row must be a hit, and none lasts
+            step.restarted, self._restarted = self._restarted, []
+        elif poisoned := background.reader.finder.poisoned_rows(batch):
             self._buffers.mark_poisoned(poisoned, page.tensor, page.words)
         if kv_lens is not None:
             self._readback.send_lengths(step, page, kv_lens)
@@ -158,6 +164,21 @@ class Tracer:
                 self.background.missed.miss(self._steps, "a step's ledger could not be fetched")
                 raise
 
+    def send_ledger_before(self, stream: Any, spare: LedgerCopies | None) -> NDArray[np.int64]:
+        """Send the open step's ledger, to be whole on the host before later work on `stream` is.
+
+        If more probes follow in this step, give `spare` pages for a copy. Otherwise this closes
+        the step, and its own copy serves: the ring reuses that page only many steps later.
+        """
+        assert self._open is not None
+        page = self._open[1]
+        if spare:
+            page = spare.send()
+        else:
+            self.end()
+        page.event.wait(stream)
+        return page.words
+
     def _open_step(self, batch: StepBatch) -> tuple[Step, Page] | None:
         was_paused, self._is_paused = self._is_paused, self.background.is_paused
         if self._is_paused:
@@ -186,6 +207,14 @@ class Tracer:
 
     def note(self, event: str, detail: str = "") -> None:
         self.background.history.add_event(self._steps, event, detail)
+
+    def ledger_copies(self, steps_in_flight: int) -> LedgerCopies:
+        return LedgerCopies(self._link, self._buffers.ledger, steps_in_flight)
+
+    def note_containment(self, action: Action) -> None:
+        """Note what was done about a bad step. Call it before the step in which it takes effect."""
+        self._restarted += action.outcomes
+        self.background.containment.note_action(self._steps, action)
 
     def weights_will_change(self, event: str | None = None, detail: str = "") -> None:
         """Cancels the writer's reads of weights, now and for every step so far."""
@@ -253,7 +282,7 @@ class Background:
         self.coverage = Coverage(sites, gaps)
         self.history = History(settings.timeline_steps)
         self.missed = MissedSteps(self.history)
-        self.arming = Arming(settings.snapshot_interval)
+        self.arming, self.containment = Arming(settings.snapshot_interval), Containment()
         self._exposure, self._watch = ExposureCounter(), DiskWatch(settings.dir)
         self.outbox = Outbox(settings.dir, settings.disk_quota, self._watch)
         snapshots = SnapshotReader(buffers, link, self.arming)
@@ -267,11 +296,19 @@ class Background:
             ranks=OtherRanks(settings.dir, identity),
             unwatched=self.coverage.unwatched,
             exposure=self._exposure.table,
+            containment=self.containment,
         )
         self.writer = writer = WriterThread(self._incidents, self.outbox, link, self.arming)
         self.healthy = HealthyCopies(settings, sites, snapshots, writer, self._incidents)
         self.reader = LedgerReader(
-            sites, self.history, self.coverage, self._exposure, self.arming, writer, self.healthy
+            sites,
+            self.history,
+            self.coverage,
+            self._exposure,
+            self.arming,
+            writer,
+            self.healthy,
+            self.containment,
         )
         self.readback = LedgerRing(link, buffers.ledger, rows[layout.DRAFT], self._read, self._tick)
         self._monitor = Monitor(settings, self._watch, self.describe, self._news, self._obey)
@@ -280,7 +317,9 @@ class Background:
         """Wait until every step that was sent is read, and its incidents are on disk."""
         deadline = time.monotonic() + timeout
         # The device gets only half, so that one that hangs leaves time for what is known.
-        arrived = self.readback.wait(timeout / 2, then=self.reader.digest)
+        arrived = self.readback.wait(
+            timeout / 2, then=lambda: self.reader.catch_up(now_or_never=True)
+        )
         written = self.writer.wait(deadline - time.monotonic())
         if auditor := self.healthy.auditor:
             auditor.wait(deadline - time.monotonic())
@@ -312,6 +351,10 @@ class Background:
             warnings=dict(self.reader.warnings.counts),
             audit=auditor.figures if auditor else None,
             answers=self.healthy.tickets.answers,
+            contain=self.containment.mode,
+            contain_refusal=self.containment.refusal,
+            contained=dict(self.containment.outcomes),
+            poisoned=self.containment.is_poisoned,
         )
 
     def _read(self, step: Step, page: NDArray[np.int64]) -> None:
@@ -334,7 +377,8 @@ class Background:
 
     def _news(self) -> object:
         incidents = len(self.outbox.folders), self.outbox.unwritten, self.writer.is_writing
-        return self._state(), incidents, self.healthy.tickets.answers
+        poison = self.containment.mode, self.containment.refusal, self.containment.is_poisoned
+        return self._state(), incidents, poison, self.healthy.tickets.answers
 
     def _obey(self, orders: Orders) -> None:
         if orders.is_paused != self.is_paused:
@@ -346,5 +390,5 @@ class Background:
         self.healthy.tickets.follow({token: order.site for token, order in mine})
 
     def _tick(self) -> None:
-        self.reader.digest_if_due()
+        self.reader.catch_up(now_or_never=False)
         self._watch.check(time.monotonic())

@@ -25,12 +25,15 @@ class Reply:
     Attributes:
         id: The request's id as the scheduler and the workers know it.
         logprobs: That of each generated token; empty unless `logprobs` was asked for.
+        cached_tokens: Those of the prompt that came from the prefix cache.
     """
 
     id: str
     token_ids: list[int]
     logprobs: list[float]
     text: str
+    finish_reason: str
+    cached_tokens: int
 
 
 class Engine(EngineProcess):
@@ -146,5 +149,6 @@ def _generate(llm: Any, prompts: list[list[int]], params: dict[str, Any]) -> lis
         tokens = list(output.token_ids)
         tables = output.logprobs or []
         logprobs = [table[token].logprob for token, table in zip(tokens, tables, strict=False)]
-        replies.append(Reply(request_id, tokens, logprobs, output.text))
+        ending = str(output.finish_reason), result.num_cached_tokens or 0
+        replies.append(Reply(request_id, tokens, logprobs, output.text, *ending))
     return replies

@@ -70,7 +70,7 @@ class Server(EngineProcess):
     def request(
         self, method: str, path: str, body: Any = None, headers: Mapping[str, str] | None = None
     ) -> tuple[int, Any]:
-        """Returns the HTTP status and the reply, parsed if it is JSON."""
+        """Returns the HTTP status and the reply, parsed if it is JSON or a stream of JSON."""
         # Unlike urllib, http.client never consults the proxy variables.
         connection = http.client.HTTPConnection(_HOST, self.port, timeout=self._timeout)
         try:
@@ -82,8 +82,11 @@ class Server(EngineProcess):
             text = response.read().decode()
         finally:
             connection.close()
-        is_json = "json" in response.getheader("Content-Type", "")
-        return response.status, json.loads(text) if is_json and text else text
+        kind = response.getheader("Content-Type", "")
+        if "event-stream" in kind:
+            events = (line.removeprefix("data: ") for line in text.splitlines())
+            return response.status, [json.loads(x) for x in events if x.startswith("{")]
+        return response.status, json.loads(text) if "json" in kind and text else text
 
     def _start(self) -> None:
         started = time.monotonic()

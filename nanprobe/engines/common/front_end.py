@@ -79,10 +79,7 @@ class OwnWorkers:
 
     def _is_writing(self) -> bool:
         now = time.time()
-        return any(
-            w.is_writing and w.state_at(now) not in (WorkerState.SILENT, WorkerState.STOPPED)
-            for w in self.latest()
-        )
+        return any(each.is_writing and each.is_running(now) for each in self.latest())
 
     def _read(self) -> None:
         with contextlib.suppress(OSError):

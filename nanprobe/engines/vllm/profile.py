@@ -61,7 +61,8 @@ PROFILE = Profile(
         "To clear them, restart the server, or POST to "
         "/reset_prefix_cache?reset_running_requests=true&reset_external=true, which exists only "
         "with VLLM_SERVER_DEV_MODE=1, and forgets the blocks without zeroing them. Bad blocks can "
-        "also arrive through a KV connector."
+        "also arrive through a KV connector. With NANPROBE_CONTAIN=retry, nanprobe clears this "
+        "server's itself."
     ),
     # A choice's number; an API's prefix and 64 or 128 random bits, or a counter; a part; a suffix.
     generated_id=(

@@ -37,6 +37,10 @@ def install(settings: Settings) -> None:
         observe(WorkerBase, "__init__", after=on_created)
     except (ImportError, AttributeError) as error:
         log.error("nanprobe: tracing is off: this vLLM has no worker to hook (%s).", error)
+    if settings.contain != "off":
+        from nanprobe.engines.vllm import contain
+
+        contain.install(settings.contain)
     try:
         _serve_front_end(settings)
     except Exception:

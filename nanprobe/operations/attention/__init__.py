@@ -16,6 +16,7 @@ _WRITE = Kind(
     sentence_if_no_request="{what} left NaN or Inf in the null block{where}, {when}",
     conclusion_if_computed="Finite values were stored as non-finite ones, which points to {what}",
     part_of_layer="attention",
+    fills_cache=True,
 )
 
 _index = partial(Operand, role=Role.INDEX, is_structure=True)

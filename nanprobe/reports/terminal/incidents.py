@@ -10,7 +10,7 @@ from nanprobe.incident.ranks import Event
 from nanprobe.incident.record import Record
 from nanprobe.incident.store import Incident
 from nanprobe.operations import kind_named
-from nanprobe.operations.summary import kv_lengths, summarize
+from nanprobe.operations.summary import describe_containment, kv_lengths, summarize
 from nanprobe.reports import terminal
 from nanprobe.text import listed
 
@@ -70,6 +70,8 @@ def _event_facts(event: Event) -> Iterator[tuple[str, object]]:
     if (repeats := record.repeats).recent:
         unexamined = f" ({repeats.unexamined} by site alone)" if repeats.unexamined else ""
         yield "repeats", f"{repeats.count}{unexamined}, the last at {repeats.recent[-1].time}"
+    if record.contained:
+        yield "contained", describe_containment(record.contained)
     for link in record.links:
         yield link.relation.replace("_", " "), link.incident
     if event.writer:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from nanprobe.incident import Outcome
 from nanprobe.incident.workers import Worker, WorkerState
 from nanprobe.reports import terminal
 
@@ -11,6 +12,10 @@ _ADVICE = {
     WorkerState.BLIND: "A blind worker watches nothing. Its log says why.",
     WorkerState.SILENT: "A silent worker was killed, or cannot write to this folder.",
 }
+_POISONED = (
+    "Requests are reading poisoned KV blocks, and will fail until those are cleared. Restart the "
+    "server. With NANPROBE_CONTAIN=retry it cleans itself."
+)
 
 
 def print_status(directory: Path, workers: Sequence[Worker], is_paused: bool, now: float) -> None:
@@ -22,8 +27,11 @@ def print_status(directory: Path, workers: Sequence[Worker], is_paused: bool, no
         disk = f"{_size(latest.disk_bytes)} of {_size(latest.disk_quota)} in {directory}"
         terminal.facts([("disk used", disk)])
         terminal.section("Audit", [_audit(each) for each in workers if each.audit])
+        terminal.section("Containment", _containment(workers))
     states = {each.state_at(now) for each in workers}
     notes = [advice for state, advice in _ADVICE.items() if state in states]
+    if any(each.is_poisoned(now) for each in workers):
+        notes.append(_POISONED)
     if not all(each.can_write for each in workers):
         notes.append("The disk is full, so incidents wait in memory and these counts are old.")
     if is_paused:
@@ -37,9 +45,24 @@ def print_status(directory: Path, workers: Sequence[Worker], is_paused: bool, no
 
 def _row(worker: Worker, now: float) -> tuple[object, ...]:
     sites = f"{worker.sites}" + (f" ({worker.unwatched} unwatched)" if worker.unwatched else "")
-    who = worker.server_id or "-", worker.rank, worker.state_at(now), worker.level
+    state = worker.state_at(now) + ", poisoned" * worker.is_poisoned(now)
+    who = worker.server_id or "-", worker.rank, state, worker.level
     counts = f"{worker.steps:,}", sites, sum(worker.incidents.values()), f"{worker.repeats:,}"
     return *who, *counts, _age(now - worker.heartbeat)
+
+
+def _containment(workers: Sequence[Worker]) -> list[str]:
+    """Give a line for each server that asked for it."""
+    lines = {}
+    for worker in workers:
+        server = worker.server_id or "-"
+        if worker.contain_refusal:
+            lines[server] = f"off, and faults are only recorded: {worker.contain_refusal}"
+        elif worker.contain != "off":
+            own = [each for each in workers if each.server_id == worker.server_id]
+            counts = (f"{sum(x.contained.get(y, 0) for x in own):,} {y}" for y in Outcome)
+            lines[server] = f"{worker.contain}; requests so far: {', '.join(counts)}"
+    return [f"{server}: {line}" for server, line in lines.items()]
 
 
 def _audit(worker: Worker) -> str:

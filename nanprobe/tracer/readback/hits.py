@@ -28,6 +28,7 @@ class HitFinder:
         self._blocks = SpoiltBlocks()
         self._bad_null_blocks: set[Site] = set()
         self._hazard_pattern = b""  # the latest that was looked into
+        self.saw_bad_null_block = False  # containment clears this when it zeroes the block
 
     def poisoned_rows(self, batch: StepBatch) -> list[NDArray[np.bool_]]:
         """Flag the rows of requests that were hit earlier. The serving thread calls this."""
@@ -44,6 +45,8 @@ class HitFinder:
         if self._poisoned:  # a request with nothing cached starts clean, whatever its id
             for at in np.flatnonzero(batch.kv_lens == batch.query_lens):
                 self._poisoned.pop(batch.request_ids[at], None)
+            for name in step.restarted:
+                self._poisoned.pop(name, None)
         self._blocks.forget_reused(batch, self._poisoned)
         hits = list(self._hits(step, page, words)) if page[layout.LAST_HIT] else []
         if batch.row_starts is None:
@@ -55,7 +58,9 @@ class HitFinder:
     def find_bad_null_block(self, step: Step, words: NDArray[np.int64]) -> BadNullBlock | None:
         """Report a bad null block, but only in the step in which it went bad, since it stays so."""
         orders, flags = words[:, layout.SITE_ORDER], words[:, layout.SITE_HAZARD]
-        if not self._bad_null_blocks and not np.count_nonzero(flags):
+        if np.count_nonzero(flags):
+            self.saw_bad_null_block = True
+        elif not self._bad_null_blocks:
             return None
         if (pattern := (orders > 0).tobytes() + flags.tobytes()) == self._hazard_pattern:
             return None
@@ -135,6 +140,8 @@ class HitFinder:
         groups = {read: places for read, places in groups.items() if places}
         owners = np.searchsorted(starts, seen.rows, side="right") - 1
         ledger = hit.ledger
+        holds_poison = any(self._blocks.read_by(batch, at, _PAST_THE_LAYERS) for at in hit.affected)
+        hit = replace(hit, holds_poison=holds_poison)
         for read, places in groups.items():
             wrote = Poison(hit.step.number, hit.step.time, depth, batch.request_ids[places[0]])
             for place in places:

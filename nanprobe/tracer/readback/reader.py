@@ -10,6 +10,7 @@ from nanprobe.device import layout
 from nanprobe.device.ledger import site_words
 from nanprobe.incident.record import Exposure
 from nanprobe.tracer.arming import Arming
+from nanprobe.tracer.containment import Containment
 from nanprobe.tracer.coverage import Coverage
 from nanprobe.tracer.healthy.copies import HealthyCopies
 from nanprobe.tracer.history import FrozenHistory, History
@@ -57,17 +58,20 @@ class LedgerReader:
         arming: Arming,
         writer: WriterThread,
         healthy: HealthyCopies,
+        containment: Containment,
     ) -> None:
         self.finder = HitFinder(sites)
         self.warnings = EarlyWarnings(sites, history)
         self._sites, self._history, self._coverage = sites, history, coverage
         self._exposure, self._arming = exposure, arming
-        self._writer, self._healthy = writer, healthy
-        self._taken = 0
+        self._writer, self._healthy, self._containment = writer, healthy, containment
+        self._taken = self._latest_step = 0
         self._undigested: list[tuple[Step, NDArray[np.int64]]] = []
 
     def consume(self, step: Step, page: NDArray[np.int64]) -> None:
         words = site_words(page, len(self._sites))
+        self._pass_on_actions()
+        self._latest_step = step.number
         hits: list[Hit] = []
         try:
             hits = self._examine(step, page, words)
@@ -92,14 +96,18 @@ class LedgerReader:
         )
         self._healthy.submit(call, self._frozen_history())
 
-    def digest_if_due(self) -> None:
-        if (
-            self._undigested
-            and not 0 <= time.time() - self._undigested[0][0].time < _DIGEST_SECONDS
-        ):
-            self.digest()
+    def catch_up(self, *, now_or_never: bool) -> None:
+        """Do what waits for a later step, which an idle server may not have."""
+        self._pass_on_actions()
+        oldest = self._undigested[0][0].time if self._undigested else 0
+        if now_or_never or not 0 <= time.time() - oldest < _DIGEST_SECONDS:
+            self._digest()
 
-    def digest(self) -> None:
+    def _pass_on_actions(self) -> None:
+        for last_step, action in self._containment.actions_due(self._latest_step):
+            self._writer.submit_action(last_step, action)
+
+    def _digest(self) -> None:
         if healthy := self._undigested:
             self._undigested = []
             steps = [step for step, _ in healthy]
@@ -120,14 +128,15 @@ class LedgerReader:
         hits = self.finder.find(step, page, words) if is_serving or has_hit else []
         for hit in hits:
             self._writer.submit(hit, self._frozen_history)
+            self._containment.on_hit(hit)
         if is_serving:
             self._healthy.after_step(orders)
         if is_serving and not has_hit:
             self._undigested.append((step, words))
             if len(self._undigested) >= _DIGEST_STEPS:
-                self.digest()
+                self._digest()
         return hits
 
     def _frozen_history(self) -> FrozenHistory:
-        self.digest()
+        self._digest()
         return self._history.freeze()

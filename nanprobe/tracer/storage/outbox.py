@@ -60,11 +60,11 @@ class Outbox:
             _Files(record, timeline).write(self._directory, self._quota, evict=False)
 
     def publish(
-        self, record: Record, timeline: bytes | None, snapshot: Snapshot | None
+        self, record: Record, timeline: bytes | None, snapshot: Snapshot | None, advice: str = ""
     ) -> Path | None:
-        """Write the finished incident. Return its folder, if it is on disk now."""
+        """Write the finished incident, and log it with `advice`. Return its folder, if on disk."""
         name = record.id
-        self._files[name] = _Files(record, timeline, snapshot)
+        self._files[name] = _Files(record, timeline, snapshot, advice=advice)
         self._waiting.append(name)
         if snapshot is None:
             self._never_had_snapshot.add(name)
@@ -184,8 +184,9 @@ class Outbox:
         record = self.record(name)
         spoils_replies = record.origin.model == "target" and (record.batch.affected or record.feeds)
         is_error = spoils_replies and is_origin and not record.by_request
+        line = [summarize(record), self._files[name].advice if is_origin else "", outcome]
         self._budget.log(
-            logging.ERROR if is_error else logging.WARNING, f"{summarize(record)} {outcome}"
+            logging.ERROR if is_error else logging.WARNING, " ".join(filter(None, line))
         )
 
 
@@ -197,6 +198,7 @@ class _Files:
     timeline: bytes | None = None
     snapshot: Snapshot | None = None
     loss: str | None = None  # why the snapshot that it had is left out
+    advice: str = ""  # for its line in the log
 
     def leave_out_snapshot(self, reason: str) -> None:
         if self.snapshot:

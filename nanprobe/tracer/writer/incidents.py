@@ -3,6 +3,7 @@
 import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from nanprobe.incident import Cause, SnapshotState
 from nanprobe.incident.record import (
     FORMAT_VERSION,
     WRITTEN_BY,
+    Contained,
     Exposure,
     Link,
     Origin,
@@ -30,8 +32,10 @@ from nanprobe.incident.record import (
 )
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.incident.timeline import timeline_bytes
+from nanprobe.operations import kind_named
 from nanprobe.operations.common.diagnosis import Finding
 from nanprobe.text import numbered
+from nanprobe.tracer.containment import Action, Containment
 from nanprobe.tracer.history import FrozenHistory
 from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.site import Site, layer_index
@@ -77,8 +81,9 @@ class IncidentWriter:
         ranks: OtherRanks,
         unwatched: Callable[[], list[Unwatched]],
         exposure: Callable[[], Exposure],
+        containment: Containment,
     ) -> None:
-        self.counts = Counts(outbox, ranks)
+        self.counts, self._containment = Counts(outbox, ranks), containment
         self._ranks, self._search_weights = ranks, search_weights
         self._search_adapters = search_adapters
         self._sites, self._identity = sites, identity
@@ -111,9 +116,9 @@ class IncidentWriter:
         if first := next((name for name in alike if self._covers(name, record, finding)), None):
             self._count_hit(first, hit)
             return False
-        self._publish(
-            record, timeline or self._timeline(history), saved.snapshot if saved else None
-        )
+        advice = self._containment.poison_advice if self._poisons_cache(record, hit) else ""
+        snapshot = saved.snapshot if saved else None
+        self._publish(record, timeline or self._timeline(history), snapshot, advice)
         alike.append(record.id)
         if finding.weights:
             self._bad_weights[record.id] = set(finding.weights)
@@ -147,6 +152,16 @@ class IncidentWriter:
             self._publish(record, self._timeline(history), saved.snapshot)
             alike.append(record.id)
 
+    def write_action(self, last_step: int, action: Action) -> None:
+        """Add what containment did to the incidents that it answered."""
+        blocks = action.blocks
+        for name, outcomes in self._containment.share_out(last_step, action).items():
+            if self._outbox.holds(name):
+                old = (record := self._outbox.record(name)).contained or Contained()
+                new = Contained(dict(Counter(old.requests) + outcomes), old.blocks + blocks)
+                self._outbox.update(replace(record, contained=new))
+                blocks = 0
+
     def count_unseen(self, likeness: Likeness, count: int) -> None:
         """Count repeats that came while the writer was too far behind to keep their details."""
         if alike := self._incidents_like(likeness):
@@ -178,7 +193,7 @@ class IncidentWriter:
             peaks=self._peaks_before(hit),
             empty_row=bool(hit.ledger.flags & layout.EMPTY_ROW),
             unscanned=hit.unscanned,
-            cache_advice=self._cache_advice,
+            cache_advice="" if self._containment.is_on else self._cache_advice,
             search_weights=lambda: self._search_weights(hit),
             search_adapters=lambda is_upstream: self._search_adapters(hit, is_upstream),
             read_spoilt_blocks=_is_reader(hit),
@@ -228,13 +243,28 @@ class IncidentWriter:
         return [Link(WRITTEN_BY, writer)] if writer and is_read else []
 
     def _note_poison(self, record: Record, hit: Hit) -> None:
+        read_poison = hit.holds_poison or record.cause in (Cause.CACHE, Cause.CACHE_TAIL)
+        self._containment.note_hit(record.id, hit, read_poison=read_poison and bool(hit.wrote))
         if hit.wrote:  # a reader only passes its writer's poison on
             hit.wrote.incident = record.written_by or record.id
             hit.wrote.own_record = None if record.written_by else record
 
+    def _poisons_cache(self, record: Record, hit: Hit) -> bool:
+        """Whether bad values reached the KV cache. Few of the last layer's results go there."""
+        if hit.wrote is None:
+            return False
+        kind = kind_named(record.origin.kind)
+        if kind.fills_cache or kind.has_state or record.cause == Cause.CACHE:
+            return True
+        layers = (layer_index(site.name) for site in self._sites if site.model == "target")
+        last = max((layer for layer in layers if layer is not None), default=math.inf)
+        clean = layer_index(hit.last_clean_site or "") if hit.bad_input else None
+        return (hit.wrote.layer if clean is None else clean) < last
+
     def _for_null_block(self, found: BadNullBlock) -> Record:
         layers = {layer for site in found.sites if (layer := layer_index(site.name)) is not None}
         where = f" of {numbered('layer', layers)}" if layers else ""
+        cure = "Containment zeroes it." if self._containment.is_on else "A restart clears it."
         return replace(
             self._blank(found.step, self._origin(found.sites[0], found.order), []),
             cause=Cause.CACHE_TAIL,
@@ -242,7 +272,7 @@ class IncidentWriter:
                 f"The null block{where} holds NaN or Inf, and did not when last scanned.",
                 "Nothing should be stored there: a padding row's slot is -1, not 0.",
                 "Unused block-table entries point at that block, so a kernel that reads past a "
-                "request's length will fail from now on. A restart clears it.",
+                f"request's length will fail from now on. {cure}",
             ],
             snapshot=SnapshotStatus(notes=["No request was hit, so the arena was not spent."]),
         )
@@ -312,10 +342,10 @@ class IncidentWriter:
             return None
 
     def _publish(
-        self, record: Record, timeline: bytes | None, snapshot: Snapshot | None
+        self, record: Record, timeline: bytes | None, snapshot: Snapshot | None, advice: str = ""
     ) -> Path | None:
         self.counts.add_incident(record)
-        return self._outbox.publish(record, timeline, snapshot)
+        return self._outbox.publish(record, timeline, snapshot, advice)
 
     def _count_hit(self, name: str, hit: Hit) -> None:
         self._count(name, hit.step, hit.affected, is_examined=hit.has_operands)

@@ -11,12 +11,14 @@ from nanprobe.device.link import HostLink
 from nanprobe.errors import log_failure
 from nanprobe.tracer import threads
 from nanprobe.tracer.arming import Arming
+from nanprobe.tracer.containment import Action
 from nanprobe.tracer.history import FrozenHistory
 from nanprobe.tracer.step import BadNullBlock, Hit, Likeness
 from nanprobe.tracer.storage.outbox import Outbox
 from nanprobe.tracer.writer.incidents import IncidentWriter
 
 _BACKLOG = 64  # each job holds on to a timeline's worth of steps
+_ACTIONS_BACKLOG = 4096
 _SAVE_SECONDS = 0.5
 _SAVE_CPU_SHARE = 0.02  # in a storm over many sites, rewriting their counts would hog the GIL
 
@@ -59,6 +61,10 @@ class WriterThread:
     def submit_null_block(self, null_block: BadNullBlock, history: FrozenHistory) -> None:
         if self._work.qsize() < 2 * _BACKLOG:
             self.do(functools.partial(self._incidents.write_null_block, null_block, history))
+
+    def submit_action(self, last_step: int, action: Action) -> None:
+        if self._work.qsize() < _ACTIONS_BACKLOG:
+            self.do(functools.partial(self._incidents.write_action, last_step, action))
 
     def do(self, job: Callable[[], object]) -> None:
         self._work.put(threads.short_gil_turns()(job))

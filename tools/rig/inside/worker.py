@@ -95,6 +95,18 @@ class RigWorker(gpu_worker.Worker):
             "calls": self._injector.calls.copy(),
         }
 
+    def rig_bad_blocks(self) -> list[int]:
+        """The KV blocks that hold NaN or Inf in any layer."""
+        runner, bad = self.model_runner, set[int]()
+        # A hybrid model's blocks change hands between dtypes. As float32, none looks bad by chance.
+        dtype = torch.float32 if self.model_config.is_hybrid else self.model_config.dtype
+        if self.cache_config.cache_dtype == "fp8":
+            dtype = torch.float8_e4m3fn
+        for pages in runner.kv_caches:
+            blocks = pages.view(dtype).unflatten(0, (runner.kv_cache_config.num_blocks, -1))
+            bad.update((~blocks.float().isfinite()).flatten(1).any(1).nonzero()[:, 0].tolist())
+        return sorted(bad)
+
     @contextlib.contextmanager
     def _maybe_get_memory_pool_context(self, tag: str) -> Iterator[None]:
         yield

@@ -34,12 +34,9 @@ class LayerCache:
         plan.cache_checks.append(self._check_null_block)
 
     def pages(self) -> Tensor:
-        """View the cache in its true dtype. A format that mixes several in a row stays bytes."""
         held = self._layer.kv_cache
         cache: Tensor = held[0] if isinstance(held, list) else held  # a list in 0.18
-        if not self._layer.kv_cache_dtype.startswith(("fp8", "nvfp4", "int", "turbo")):
-            return cache
-        return cache.view(_plain_fp8().get(self._layer.kv_cache_dtype, torch.uint8))
+        return in_true_dtype(cache, self._layer.kv_cache_dtype)
 
     def null_block(self) -> Tensor | None:
         # The groups of layers share their memory, and a hybrid model's hold different dtypes.
@@ -110,6 +107,13 @@ class LayerCache:
     def _group(self) -> int | None:
         groups = enumerate(self._runner.kv_cache_config.kv_cache_groups)
         return next((index for index, group in groups if self._owner in group.layer_names), None)
+
+
+def in_true_dtype(cache: Tensor, kv_cache_dtype: str) -> Tensor:
+    """View a cache as what it holds. A format that mixes several dtypes in a row stays bytes."""
+    if not kv_cache_dtype.startswith(("fp8", "nvfp4", "int", "turbo")):
+        return cache
+    return cache.view(_plain_fp8().get(kv_cache_dtype, torch.uint8))
 
 
 def _writer_name(plan: Plan, layer: Attention | MLAAttention) -> str:

@@ -14,7 +14,7 @@ import yaml
 
 from rig import Fault
 from tests.engines.vllm.support.generated_code import probed_producers, traced_graphs
-from tests.engines.vllm.support.harness import LONG, SHORT
+from tests.engines.vllm.support.harness import CHUNKED, LONG, SHORT
 from tests.engines.vllm.support.serving import busy_folder, metrics, serve, wait_for_incidents
 from tests.helpers import affected, blame, cli_json, run_cli, wait_until
 from tests.tracer.models import traffic
@@ -126,7 +126,24 @@ def test_status_and_the_servers_own_metrics_agree(production):
     rules = yaml.safe_load((CONFIGS / "alerts.yaml").read_text())["groups"][0]["rules"]
     used = {name for rule in rules for name in re.findall(r"nanprobe_\w+", rule["expr"])}
     assert used
-    assert used <= {name for name, *_ in found}
+    assert used - {"nanprobe_containing"} <= {name for name, *_ in found}
+
+
+def test_without_containment_a_poisoned_prefix_is_plain_to_see(production):
+    server, live = production.server, production.live
+    assert metrics(server)["nanprobe_poisoned", "0"] == 0  # one spoilt request is not that
+    assert run_cli("status", live, "--check").exit_code == 0
+    assert server.log.count("later requests that share these tokens as a prefix will fail") == 1
+
+    count, shared = server.log.count("Next: nanprobe show"), CHUNKED[30:]
+    server.plant(Fault("cache_write", layer=0, row=3, times=1))
+    assert [server.complete(shared, logprobs=1)[0] for _ in range(2)] == [400, 400]
+    wait_for_incidents(server, count + 4)
+    wait_until(lambda: metrics(server)["nanprobe_poisoned", "0"])
+    status = run_cli("status", live, "--check")
+    assert (status.exit_code, "armed, poisoned" in status.stdout) == (1, True)
+    assert "is reading poisoned KV blocks" in status.stderr
+    assert "nanprobe: contain" not in server.log
 
 
 def test_pause_and_resume_under_graph_replay(production):

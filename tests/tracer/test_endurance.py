@@ -4,6 +4,7 @@ import gc
 import logging
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -47,7 +48,8 @@ def test_a_million_healthy_steps_leave_nothing_behind(tmp_path):
             worker.step(None if step % 50 else step // 50 % 8, worker.good)
         worker.tracer.flush(60)
         gc.collect()
-        handles = min(process.num_fds() for _ in range(20))  # a heartbeat may be open
+        # A heartbeat may be open, and its thread needs a turn to close it.
+        handles = min(time.sleep(0.02) or process.num_fds() for _ in range(20))
         return (
             process.memory_info().rss,
             sys.getallocatedblocks(),

@@ -1,9 +1,10 @@
-"""The main job from end to end: a server, a planted fault, its incident, and the smallest case."""
+"""The main job from end to end: a server, a planted fault, its smallest case, and the cure."""
 
 import shutil
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
 
@@ -47,6 +48,7 @@ def main(threshold: int, kernels: str, output: Path | None) -> None:
             _serve(output, incidents, fault, kernels)
             click.echo("The server is stopped.")
             _investigate(output, incidents, rig, fault)
+        _contain(output, fault, kernels)
     except RigError as error:
         raise click.ClickException(str(error)) from None
 
@@ -70,16 +72,8 @@ def _investigate(output: Path, incidents: Path, rig: Offline, fault: Fault) -> N
 
 def _serve(output: Path, incidents: Path, fault: Fault, kernels: str) -> None:
     _heading("1. NANPROBE=1 vllm serve")
-    length = fault.min_kv_len + fault.min_kv_len // 75  # past the threshold, and not at it
-    server = Server(
-        checkpoint("nvfp4", output / "model"),
-        output / "server",
-        mode="full",
-        env={"NANPROBE": "1", "NANPROBE_DIR": str(incidents), "NANPROBE_KERNELS": kernels},
-        faults=[fault],
-        args=["--max-num-batched-tokens", str(length + 16), *_SIMULATOR * (kernels == "triton")],
-        progress=_Progress(),
-    )
+    checkpoint("nvfp4", output / "model")
+    server = _server(output, "server", fault, kernels, NANPROBE_DIR=str(incidents))
     with server, ThreadPoolExecutor(1) as background:
         for text in _DEFAULTS_ON_CUDA:
             _log_line(server, text)
@@ -91,13 +85,51 @@ def _serve(output: Path, incidents: Path, fault: Fault, kernels: str) -> None:
             raise click.ClickException("The short request left an incident.")
         click.echo("It left no incident.")
 
-        _heading(f"3. A request of {length} tokens, while another is being answered")
+        prompt = _long_prompt(fault)
+        _heading(f"3. A request of {len(prompt)} tokens, while another is being answered")
         other = background.submit(_request, server, "bystander", _SHORT_PROMPT, 12, HTTPStatus.OK)
         time.sleep(0.2)
-        prompt = [3 + place * place % 499 for place in range(length)]
         _request(server, "long", prompt, 4, HTTPStatus.BAD_REQUEST)
         other.result()
         _log_line(server, "Next: nanprobe show")
+
+
+def _contain(output: Path, fault: Fault, kernels: str) -> None:
+    _heading("7. The same fault again, with NANPROBE_CONTAIN=retry")
+    prompt, incidents = _long_prompt(fault), output.absolute() / "contained" / "incidents"
+    env = {"NANPROBE_DIR": str(incidents), "NANPROBE_CONTAIN": "retry"}
+    with _server(output, "contained", fault, kernels, **env) as server:
+        _log_line(server, "nanprobe: containment is on")
+        click.echo("While the kernel fails every time, the client gets an error, and no bad token.")
+        _request(server, "steady", prompt, 4, HTTPStatus.INTERNAL_SERVER_ERROR)
+        _log_line(server, "failed cmpl-steady")
+
+        click.echo("If it fails only once, the request is computed again.")
+        server.plant(replace(fault, times=1))
+        _request(server, "passing", prompt, 4, HTTPStatus.OK)
+        _log_line(server, "retried cmpl-passing")
+        click.echo("With the fault taken out, the server gives this reply.")
+        server.plant()
+        _request(server, "healthy", prompt, 4, HTTPStatus.OK)
+
+
+def _long_prompt(fault: Fault) -> list[int]:
+    length = fault.min_kv_len + fault.min_kv_len // 75  # past the threshold, and not at it
+    return [3 + place * place % 499 for place in range(length)]
+
+
+def _server(output: Path, name: str, fault: Fault, kernels: str, **env: str) -> Server:
+    step_tokens = len(_long_prompt(fault)) + 16
+    return Server(
+        output / "model",
+        output / name,
+        mode="full",
+        env={"NANPROBE": "1", "NANPROBE_KERNELS": kernels, **env},
+        faults=[fault],
+        args=["--max-num-batched-tokens", str(step_tokens), *_SIMULATOR * (kernels == "triton")],
+        cache=output / "cache",
+        progress=_Progress(),
+    )
 
 
 def _request(server: Server, name: str, prompt: list[int], tokens: int, expected: int) -> None:

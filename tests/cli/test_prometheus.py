@@ -88,7 +88,7 @@ def test_a_damaged_heartbeat_is_named_on_stderr_alone(tmp_path):
 
 
 def test_it_has_every_metric_and_label_that_the_alerts_use(tmp_path):
-    beat(tmp_path, "1", disk_quota=9, warnings={"growth": 1}, audit=AuditFigures())
+    beat(tmp_path, "1", disk_quota=9, warnings={"growth": 1}, audit=AuditFigures(), contain="fail")
     labels = {each.name: set(each.labels) for each in samples(tmp_path)}
     [group] = yaml.safe_load(ALERTS.read_text())["groups"]
     for rule in group["rules"]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from bench.engine import imports, inside
+from bench.engine import containment, imports, inside
 from bench.figures import Row, figure
 from bench.sites import ROW_CAPACITIES, Shapes
 from nanprobe.device.ledger import Buffers
@@ -31,12 +31,14 @@ def rows() -> Iterator[Row]:
             (starts,) = engine.on_workers(inside.time_start)
         with _engine(model, "light") as engine:
             light = engine.on_llm(inside.count)
+        contained = _time_containment(Path(folder) / "contained")
 
     for requests, (serving, reading) in bookkeeping.items():
         label = f"Host bookkeeping in a step of {requests} request{'s' * (requests > 1)}"
         both = figure(map(sum, zip(serving, reading, strict=True)), "µs")
         beside = {"serving thread": figure(serving, "µs"), "read-back": figure(reading, "µs")}
         yield Row(label, both, _MICROSECONDS[requests], beside=beside)
+    yield Row("What containment adds to a healthy step on the host", figure(contained, "µs"), 20)
     for level, counts in (("standard", standard), ("light", light)):
         beside = {"in the graph": figure([counts.in_graph])}
         beside["the graph's other kernels"] = figure([counts.others_in_graph])
@@ -55,6 +57,13 @@ def rows() -> Iterator[Row]:
     yield Row(
         "Start-up when on", figure(map(sum, zip(on, starts, strict=False)), "s"), 2, None, beside
     )
+
+
+def _time_containment(folder: Path) -> list[float]:
+    """Its work is the same for any number of layers."""
+    env = {"NANPROBE": "1", "NANPROBE_CONTAIN": "retry", "NANPROBE_DIR": str(folder / "incidents")}
+    with Engine(checkpoint("moe", folder / "model"), folder, env=env) as engine:
+        return engine.on_llm(containment.time_step, 8)
 
 
 def _deep_model(folder: Path) -> Path:

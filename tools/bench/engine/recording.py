@@ -76,7 +76,7 @@ def last_step(runner: Any, serve: Callable[[], None]) -> Step:
 
         return record
 
-    cells = {wrapper: _cell_of(wrapper) for wrapper in _wrappers()}
+    cells = {wrapper: cell_of(wrapper) for wrapper in wrappers()}
     for wrapper, cell in cells.items():
         cell.cell_contents = recorder(wrapper, cell)
     try:
@@ -91,7 +91,7 @@ def last_step(runner: Any, serve: Callable[[], None]) -> Step:
     return Step(runner, calls[start : stop + 1])
 
 
-def _wrappers() -> list[Any]:
+def wrappers() -> list[Any]:
     was_frozen = gc.get_freeze_count()
     gc.unfreeze()  # vLLM hides all that start-up made from the collector
     functions = (each for each in gc.get_objects() if type(each) is FunctionType)
@@ -102,6 +102,6 @@ def _wrappers() -> list[Any]:
     return found
 
 
-def _cell_of(wrapper: Any) -> CellType:
+def cell_of(wrapper: Any) -> CellType:
     cell: CellType = wrapper.__closure__[wrapper.__code__.co_freevars.index("original")]
     return cell

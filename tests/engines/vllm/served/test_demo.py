@@ -33,8 +33,12 @@ def test_the_main_job(tmp_path, pytestconfig, options, threshold, length):
         "so the kernel is at fault: FA4 prefill attention. The kernel reproduces it.",
         f"still fails on one request at KV length {threshold} and query length 1. "
         f"KV length {threshold - 1} passes. Random operands fail too",
+        "steady: HTTP 500 'The model computed NaN or Inf, so nanprobe stopped this request.'",
+        "contained a bad step: retried cmpl-passing",
     ):
         assert expected in done.stdout
+    passing, healthy = re.findall(r"(?:passing|healthy): HTTP 200 (.*)", done.stdout)
+    assert passing == healthy
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in str(p.info)]
 
     [incident] = cli_json("list", tmp_path / "incidents")

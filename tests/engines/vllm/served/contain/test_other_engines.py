@@ -86,7 +86,7 @@ def test_recurrent_state(tmp_path):
 
 
 def test_replicas_that_share_their_experts(tmp_path):
-    model = checkpoint("moe", tmp_path / "model", edit=decisive)
+    model = checkpoint("nvfp4", tmp_path / "model", edit=decisive)
     with serve(model, tmp_path, RETRY, data_parallel_size=2, enable_expert_parallel=True) as server:
 
         def answer():

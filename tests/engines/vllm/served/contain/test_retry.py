@@ -8,8 +8,8 @@ from bench.sync_guard import SyncGuard
 from nanprobe.engines.vllm.contain.scheduler import RETRIED_STEPS
 from rig import Fault, checkpoint
 from tests.engines.vllm.support.contained import (
-    RETRY,
     GREEDY,
+    RETRY,
     decisive,
     enqueue,
     fresh,

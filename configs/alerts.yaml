@@ -32,7 +32,7 @@ groups:
           description: They will go on failing. Restart the server, with NANPROBE_CONTAIN=retry.
 
       - alert: NanprobeContainedRequests
-        expr: sum by (job, instance, server, outcome) (increase(nanprobe_contained_requests_total{outcome!="moved"}[15m])) > 0
+        expr: sum by (job, instance, server, outcome) (increase(nanprobe_contained_requests_total{outcome=~"retried|failed"}[15m])) > 0
         labels:
           severity: warning
         annotations:

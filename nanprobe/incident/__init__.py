@@ -28,6 +28,7 @@ class Outcome(StrEnum):
 
     RETRIED = auto()
     FAILED = auto()
+    REJECTED = auto()  # its own sampling parameters left it no token
     MOVED = auto()  # it was not hit, but held a bad KV block, and so was computed again
 
 

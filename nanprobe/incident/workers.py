@@ -22,6 +22,7 @@ _MAX_BYTES = 1 << 20
 # A full disk still takes an empty file. Its name has the worker's id, rank, start, state and
 # server, and its time is the heartbeat.
 MARKER = re.compile(r"([0-9a-f]{12})\.(\d{1,9})\.(\d{1,10})\.([a-z]+)\.([\w-]{0,64})\.full")
+_POISONED = "poisoned"  # in a marker, for the state of an armed worker that is so
 
 
 class WorkerState(StrEnum):
@@ -88,7 +89,7 @@ class Worker:
     disk_bytes: int = 0  # of the whole folder
     disk_quota: int = 0
     answers: dict[str, Answer] = field(default_factory=dict)
-    can_write: bool = True  # if not, only its state and its heartbeat are up to date
+    can_write: bool = True  # if not, only `state`, `poisoned` and `heartbeat` are up to date
     contain: str = "off"  # the setting, as it is in force
     contain_refusal: str = ""  # why it is off, though it was set
     contained: dict[str, int] = field(default_factory=dict)  # requests, by outcome
@@ -103,7 +104,7 @@ class Worker:
         return self.state_at(now) not in (WorkerState.SILENT, WorkerState.STOPPED)
 
     def is_poisoned(self, now: float) -> bool:
-        return self.poisoned and self.can_write and self.is_running(now)
+        return self.poisoned and self.is_running(now)
 
     def is_listed(self, now: float) -> bool:
         """Whether `status` lists this worker by default, as one that is not from an earlier run."""
@@ -125,7 +126,8 @@ def write_worker(directory: Path, worker: Worker) -> None:
 def write_marker(directory: Path, worker: Worker) -> Path:
     """Leave an empty file in place of a heartbeat that the disk has no room for."""
     server = worker.server_id if re.fullmatch(r"[\w-]{0,64}", worker.server_id) else ""
-    name = f"{worker.id}.{worker.rank}.{worker.started}.{worker.state}.{server}.full"
+    state = _POISONED if worker.poisoned and worker.state == WorkerState.ARMED else worker.state
+    name = f"{worker.id}.{worker.rank}.{worker.started}.{state}.{server}.full"
     (path := directory / WORKERS / name).touch(0o600)
     return path
 
@@ -143,7 +145,9 @@ def updated(known: Worker | None, news: Worker) -> Worker:
         return news
     if news.heartbeat < known.heartbeat:
         return known
-    return replace(known, state=news.state, heartbeat=news.heartbeat, can_write=False)
+    return replace(
+        known, state=news.state, poisoned=news.poisoned, heartbeat=news.heartbeat, can_write=False
+    )
 
 
 def is_running(directory: Path, worker_id: str) -> bool:
@@ -161,7 +165,14 @@ def read_worker(path: Path) -> Worker:
             now = int(path.stat().st_mtime)
         except OSError as error:
             raise unreadable(error) from None
-        return Worker(name, int(rank), state, int(started), now, server_id=server, can_write=False)
+        worker = Worker(
+            name, int(rank), state, int(started), now, server_id=server, can_write=False
+        )
+        return (
+            replace(worker, state=WorkerState.ARMED, poisoned=True)
+            if state == _POISONED
+            else worker
+        )
     with open_on_disk(path) as stream:
         text = stream.read_all(_MAX_BYTES)
     worker = decode(Worker, parse_json(text, str(path)), str(path))

@@ -335,7 +335,8 @@ class Background:
         self._monitor.close(leaves_heartbeat=leaves_heartbeat)
 
     def describe(self) -> Worker:
-        auditor = self.healthy.auditor
+        auditor, containment = self.healthy.auditor, self.containment
+        is_suspended = containment.is_on and self.is_paused
         return self._identity.as_worker(
             self._settings,
             self._state(),
@@ -351,10 +352,10 @@ class Background:
             warnings=dict(self.reader.warnings.counts),
             audit=auditor.figures if auditor else None,
             answers=self.healthy.tickets.answers,
-            contain=self.containment.mode,
-            contain_refusal=self.containment.refusal,
-            contained=dict(self.containment.outcomes),
-            poisoned=self.containment.is_poisoned,
+            contain="off" if is_suspended else containment.mode,
+            contain_refusal="tracing is paused" if is_suspended else containment.refusal,
+            contained=dict(containment.outcomes),
+            poisoned=containment.is_poisoned,
         )
 
     def _read(self, step: Step, page: NDArray[np.int64]) -> None:
@@ -384,7 +385,8 @@ class Background:
         if orders.is_paused != self.is_paused:
             self.is_paused = orders.is_paused
             self.history.add_event(self._steps(), "pause" if self.is_paused else "resume")
-            line = "is paused, and sees nothing until nanprobe resume"
+            verbs = "sees and contains" if self.containment.is_on else "sees"
+            line = f"is paused, and {verbs} nothing until nanprobe resume"
             log.warning("nanprobe: tracing %s.", line if self.is_paused else "has resumed")
         mine = (item for item in orders.captures.items() if self._identity.id in item[1].workers)
         self.healthy.tickets.follow({token: order.site for token, order in mine})

@@ -1,7 +1,10 @@
 """`nanprobe status --check`. test_production.py has it with a server that is poisoned."""
 
+import time
+
 import pytest
 
+from nanprobe.incident.workers import Worker, write_marker
 from tests.cli.test_prometheus import beat, samples
 from tests.helpers import run_cli
 
@@ -29,6 +32,13 @@ def test_one_running_worker_is_enough_to_fail_it(tmp_path, second, problem):
     assert check(tmp_path) == ((1, f"Not ready: {problem}.") if problem else (0, ""))
     poisoned = [each.value for each in samples(tmp_path) if each.name == "nanprobe_poisoned"]
     assert sum(poisoned) == ("poisoned" in problem)
+
+
+def test_a_full_disk_hides_no_poison(tmp_path):
+    beat(tmp_path, "a" * 12, silence=5)
+    now = int(time.time())
+    write_marker(tmp_path, Worker("a" * 12, 0, "armed", now, now, server_id="a", poisoned=True))
+    assert check(tmp_path) == (1, "Not ready: rank 0 is reading poisoned KV blocks.")
 
 
 def test_the_wrong_folder_does_not_pass(tmp_path):

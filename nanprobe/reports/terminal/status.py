@@ -57,7 +57,7 @@ def _containment(workers: Sequence[Worker]) -> list[str]:
     for worker in workers:
         server = worker.server_id or "-"
         if worker.contain_refusal:
-            lines[server] = f"off, and faults are only recorded: {worker.contain_refusal}"
+            lines[server] = f"off, because {worker.contain_refusal}"
         elif worker.contain != "off":
             own = [each for each in workers if each.server_id == worker.server_id]
             counts = (f"{sum(x.contained.get(y, 0) for x in own):,} {y}" for y in Outcome)

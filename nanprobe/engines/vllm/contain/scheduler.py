@@ -50,9 +50,22 @@ _NEEDS = (
     "kv_cache_manager.block_pool.evict_blocks",
     "kv_cache_manager.block_pool.get_new_blocks",
 )
+_WITHOUT_RETRY = {
+    Blame.FAULT: Outcome.FAILED,
+    Blame.REQUEST: Outcome.REJECTED,
+    Blame.UNSURE: Outcome.MOVED,
+}
 # A code, which chooses the HTTP status, and what the client is told.
-_FAULT = "internal_error", "The model computed NaN or Inf, so nanprobe stopped this request."
-_NO_TOKEN = "validation_error", "This request's sampling parameters leave no token to choose."
+_ERRORS = {
+    Outcome.FAILED: (
+        "internal_error",
+        "The model computed NaN or Inf, so nanprobe stopped this request.",
+    ),
+    Outcome.REJECTED: (
+        "validation_error",
+        "This request's sampling parameters leave no token to choose.",
+    ),
+}
 
 Table = tuple[list[int], ...]  # a request's blocks, for each group of layers
 
@@ -62,11 +75,12 @@ def connect(core: Any, mode: str) -> None:
     if support.untested(core.vllm_config):  # the workers know, and one has said so
         return
     ask = core.model_executor.collective_rpc
-    reasons = [support.missing(core.scheduler, _NEEDS), *ask(worker.why_not)]
+    reasons = [support.missing(core.scheduler, _NEEDS), support.missing(core, ["is_sleeping"])]
+    reasons += ask(worker.why_not)
     if reason := next(filter(None, reasons), ""):
         support.announce_refusal(reason, core.vllm_config)
     else:
-        vars(core.scheduler)["nanprobe_warden"] = Warden(core.scheduler, ask, mode)
+        vars(core.scheduler)["nanprobe_warden"] = Warden(core, mode)
         log.info("nanprobe: containment is on, in the mode %s.", mode)
     ask(worker.settle, args=(reason,))
 
@@ -74,8 +88,10 @@ def connect(core: Any, mode: str) -> None:
 class Warden:
     """Observes the scheduler, and acts on each verdict before the step's tokens are taken."""
 
-    def __init__(self, scheduler: Any, ask_workers: Any, mode: str) -> None:
-        self._scheduler, self._ask_workers, self._mode = scheduler, ask_workers, mode
+    def __init__(self, core: Any, mode: str) -> None:
+        self._scheduler = scheduler = core.scheduler
+        self._ask_workers, self._mode = core.model_executor.collective_rpc, mode
+        self._core = weakref.proxy(core)  # which owns this object
         self._manager = manager = scheduler.kv_cache_manager
         self._block_sizes = [each.block_size for each in manager.coordinator.single_type_managers]
         self.quarantine = Quarantine(manager.block_pool)
@@ -95,7 +111,10 @@ class Warden:
 
     def _send_orders(self, step: SchedulerOutput, *_: object, **__: object) -> None:
         self._steps.append(step)
-        if self.quarantine.to_zero or self._actions:
+        if not (self.quarantine.to_zero or self._actions):
+            return
+        # A sleeping engine still runs empty steps, and its cache may have no memory behind it.
+        if step.total_num_scheduled_tokens or not self._core.is_sleeping():
             setattr(step, ORDERS_ATTRIBUTE, Orders(self.quarantine.to_zero, self._actions))
             self.quarantine.to_zero, self._actions = set(), []
 
@@ -105,9 +124,10 @@ class Warden:
         counts: dict[Any, Any] | None = model_runner_output.num_nans_in_logits
         if counts and (verdict := counts.pop(VERDICT_KEY, None)):
             earlier_first = itertools.dropwhile(lambda x: x is not scheduler_output, self._steps)
-            self._contain(verdict, list(earlier_first)[1:])
+            self._contain(verdict, list(earlier_first))
 
-    def _contain(self, verdict: Verdict, later_steps: Sequence[SchedulerOutput]) -> None:
+    def _contain(self, verdict: Verdict, steps: Sequence[SchedulerOutput]) -> None:
+        """`steps` has the bad step, and then those that are in flight behind it."""
         spoilt: dict[Request, Damage] = {}
         for name, damage in verdict.damage.items():
             request = self._scheduler.requests.get(name)
@@ -127,21 +147,27 @@ class Warden:
         written = {block for _, rest in halves.values() for ids in rest for block in ids}
         written.discard(NULL_BLOCK)
         findings = self._scan([earlier for earlier, _ in halves.values()], written)
-        bad, holders = self._spread(written | findings.bad, tables, later_steps)
+        bad, holders = self._spread(written | findings.bad, tables, steps[1:])
 
         # What a request left behind may have a new and sound holder, so that one runs on.
         gone = verdict.blocks.keys() - {request.request_id for request in halves}
         left = set().union(*(verdict.blocks[name] for name in gone))
-        for step in later_steps:
+        for step in steps[1:]:
             left -= getattr(step, ORDERS_ATTRIBUTE, Orders()).zero
-        new = (bad | findings.unreadable | left) - self.quarantine.held
+        suspect = bad | findings.unreadable | left
+        # A request reads a partly filled block through a copy, so either end may stay cached.
+        for pair in _copies_in(steps):
+            if not suspect.isdisjoint(pair):
+                suspect.update(pair)
+        inherited = written | (findings.bad & self.quarantine.held)
+        victims = {x for x, (earlier, _) in halves.items() if _holds_any(earlier, inherited)}
+        new = suspect - self.quarantine.held
         self.quarantine.add(new | verdict.draft_blocks)
 
-        victims = {x for x, (earlier, _) in halves.items() if _holds_any(earlier, written)}
         # One that vLLM has preempted meanwhile could not have its earlier blocks scanned.
         outcomes = self._decide(spoilt, excused=victims | (spoilt.keys() - tables.keys()))
         outcomes |= dict.fromkeys(holders - outcomes.keys(), Outcome.MOVED)
-        self._take_off(outcomes, spoilt)
+        self._take_off(outcomes)
         if outcomes or new:
             self._report(Action({x.request_id: y for x, y in outcomes.items()}, len(new)))
             # An idle scheduler would send no orders. A request's end, told again, makes it send.
@@ -171,7 +197,7 @@ class Warden:
         self, bad: set[int], tables: Mapping[Request, Table], later_steps: Sequence[SchedulerOutput]
     ) -> tuple[set[int], set[Request]]:
         """Add all that is computed or copied from the bad blocks, and find who holds any of it."""
-        copies = [pair for step in later_steps for pair in step.kv_cache_block_copies or ()]
+        copies = _copies_in(later_steps)
         holders: set[Request] = set()
         known = 0
         while len(bad) > known:
@@ -194,10 +220,7 @@ class Warden:
         self, spoilt: Mapping[Request, Damage], excused: set[Request]
     ) -> dict[Request, Outcome]:
         """Choose each outcome. An excused request's hit is not held against it."""
-        outcomes = {
-            request: Outcome.MOVED if damage.blame is Blame.UNSURE else Outcome.FAILED
-            for request, damage in spoilt.items()
-        }
+        outcomes = {request: _WITHOUT_RETRY[damage.blame] for request, damage in spoilt.items()}
         deserving = {
             request
             for request, damage in spoilt.items()
@@ -211,9 +234,7 @@ class Warden:
         self._retried.update(deserving - excused)
         return outcomes | dict.fromkeys(deserving, Outcome.RETRIED)
 
-    def _take_off(
-        self, outcomes: Mapping[Request, Outcome], spoilt: Mapping[Request, Damage]
-    ) -> None:
+    def _take_off(self, outcomes: Mapping[Request, Outcome]) -> None:
         """Drop these requests' output in flight, and send them back to the queue, or end them."""
         from vllm.outputs import RequestError
 
@@ -224,8 +245,7 @@ class Warden:
             scheduler.running.remove(request)
         for request, outcome in outcomes.items():
             request.drop_stale_output = True  # also if vLLM has preempted it already
-            if outcome is Outcome.FAILED:
-                error = _NO_TOKEN if spoilt[request].blame is Blame.REQUEST else _FAULT
+            if error := _ERRORS.get(outcome):
                 # The one list from which vLLM ends a request, in this call, with a message.
                 scheduler.grammar_compile_error_reqs[request.request_id] = RequestError(*error)
 
@@ -243,6 +263,11 @@ class Warden:
 def _first_position(request: Request) -> int:
     """Find where the request's tokens start in the oldest step that is still in flight."""
     return request.num_computed_tokens - request.num_in_flight_tokens
+
+
+def _copies_in(steps: Sequence[SchedulerOutput]) -> list[tuple[int, int]]:
+    """List the source and the target of each block that these steps copy."""
+    return [pair for step in steps for pair in step.kv_cache_block_copies or ()]
 
 
 def _holds_any(table: Table, blocks: set[int]) -> bool:

@@ -130,7 +130,8 @@ class Guard:
         if self._state.is_on:
             if orders := getattr(scheduler_output, ORDERS_ATTRIBUTE, None):
                 self._obey(orders)
-            elif self._finder.saw_bad_null_block:
+            # An empty step may run while the engine sleeps.
+            elif self._finder.saw_bad_null_block and scheduler_output.total_num_scheduled_tokens:
                 self._finder.saw_bad_null_block = False
                 cache.zero(self._runner, [NULL_BLOCK])
         elif not self._is_settled and self._plan.is_serving:

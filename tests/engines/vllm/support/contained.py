@@ -97,6 +97,20 @@ def assert_clean(traced):
     assert "The model runs on" not in traced.engine.log
 
 
+def abort_in_flight(llm, step, ids):
+    """A script: the first client leaves after two steps are scheduled, and before any is taken."""
+    scheduler = scheduler_of(llm)
+    update = scheduler.update_from_output
+
+    def abort_first(*arguments):  # as the engine core does with the aborts that came meanwhile
+        scheduler.update_from_output = update
+        llm.llm_engine.abort_request(ids[:1], internal=True)
+        return update(*arguments)
+
+    if step == 0:
+        scheduler.update_from_output = abort_first
+
+
 def enqueue(llm, prompts, **sampling):
     from vllm import SamplingParams
 

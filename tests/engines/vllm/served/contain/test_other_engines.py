@@ -5,6 +5,7 @@ from tests.engines.vllm.support.contained import (
     FAIL,
     GREEDY,
     RETRY,
+    abort_in_flight,
     block_size,
     decisive,
     healthy,
@@ -83,6 +84,40 @@ def test_recurrent_state(tmp_path):
         reader = run(traced, [prefix + SHORT])
         assert (reader.answers, reader.outcomes) == ([expected], {})
         assert reader.replies[0].cached_tokens == size
+
+
+def test_a_hybrid_model_with_a_draft_that_caches_partly_filled_blocks(tmp_path):
+    options = {"enable_prefix_caching": True, "num_gpu_blocks_override": 40}
+    options |= {"gpu": "H200", "prefix_match_unit": 16, "speculative_config": MTP}
+    long = prompt(37)
+
+    def stray_write(llm):
+        """Into every cached block, of which a request holds only copies."""
+        import torch
+
+        cached = [x for x in scheduler_of(llm).kv_cache_manager.block_pool.blocks if x.block_hash]
+        [runner] = llm.collective_rpc(lambda worker: worker.model_runner)
+        with torch.inference_mode():
+            for pages in runner.kv_caches:
+                blocks = pages.view(torch.uint8).unflatten(0, (40, -1))
+                blocks[[each.block_id for each in cached]] = 0xFF
+
+    with hybrid_engine("GDN", tmp_path, env=RETRY, **options) as traced:
+        traced.engine.on_workers(_make_decisive)
+        expected = healthy(traced, [long])
+        run(traced, [long], Fault("recurrent", layer=0, times=1), script=abort_in_flight)
+        later = run(traced, [long])
+        assert (later.answers, later.outcomes) == (expected, {})
+
+        served = run(traced, [long], Fault("recurrent", layer=0, min_kv_len=39, times=1))
+        assert (served.answers, served.outcomes) == (expected, {"retried": 1})
+        assert served.replies[0].cached_tokens == 32
+
+        traced.clear()
+        run(traced, [long])  # so that all that is cached is what the next request reads
+        traced.engine.on_llm(stray_write)
+        served = run(traced, [long])
+        assert (served.answers, served.outcomes) == (expected, {"retried": 1})
 
 
 def test_replicas_that_share_their_experts(tmp_path):

@@ -10,6 +10,7 @@ from rig import Fault, checkpoint
 from tests.engines.vllm.support.contained import (
     GREEDY,
     RETRY,
+    abort_in_flight,
     decisive,
     enqueue,
     fresh,
@@ -29,7 +30,9 @@ BLOCK = 32
 def engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("retry")
     model = checkpoint("moe", folder / "model", edit=decisive)
-    with traced_engine(model, folder, env=RETRY, block_size=BLOCK) as traced:
+    with traced_engine(
+        model, folder, env=RETRY, block_size=BLOCK, enable_sleep_mode=True
+    ) as traced:
         yield traced
 
 
@@ -146,6 +149,62 @@ def test_one_that_shares_a_bad_block_outlives_the_steady_fault_of_its_writer(tra
     assert served.outcomes.get("moved", 0) == joins
 
 
+def test_a_sharer_keeps_its_own_retry_if_the_writer_has_left(traced):
+    writer, sharer = prompt(BLOCK + 20), prompt(BLOCK) + SHORT
+    [expected] = healthy(traced, [sharer])
+
+    def script(llm, step, ids):
+        abort_in_flight(llm, step, ids)
+        if step == 1:
+            ids += enqueue(llm, [sharer])
+
+    faults = Fault("cache_write", layer=1, row=10, times=1), Fault("decode", layer=2, times=2)
+    served = run(traced, [writer], *faults, script=script)
+    assert (served.answers, served.outcomes) == ([None, expected], {"retried": 2})
+
+
+def test_nothing_is_zeroed_while_the_cache_sleeps(traced):
+    """Its memory is unmapped then, and a client that leaves still causes an empty step."""
+
+    def serve(llm):
+        from vllm.v1.core.sched.interface import PauseState
+
+        engine, core = llm.llm_engine, llm.llm_engine.engine_core.engine_core
+        quarantine = core.scheduler.nanprobe_warden.quarantine
+
+        def drain():
+            while core.scheduler.has_requests() or core.batch_queue:
+                engine.step()
+
+        ids = enqueue(llm, [LONG], max_tokens=8)
+        for _ in range(3):  # the third is bad, and still in flight
+            engine.step()
+        core.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        drain()
+        core.sleep(1, "keep")
+        engine.abort_request(ids, internal=True)
+        drain()
+        waiting = len(quarantine.to_zero)
+        core.wake_up()
+        return waiting
+
+    expected = healthy(traced, [LONG])
+    traced.engine.plant(Fault("decode", layer=1, min_kv_len=22, times=1))
+    assert traced.engine.on_llm(serve) == 1
+    traced.fill_cache(0)  # the rig's sleep leaves garbage there
+    assert run(traced, [LONG]).answers == expected
+
+
+def test_a_pause_shows_that_nothing_is_contained(traced):
+    run_cli("pause", traced.folder)
+    [paused] = cli_json("status", traced.folder)["workers"]
+    run_cli("resume", traced.folder)
+    [resumed] = cli_json("status", traced.folder)["workers"]
+    assert (paused["contain"], paused["contain_refusal"]) == ("off", "tracing is paused")
+    assert (resumed["contain"], resumed["contain_refusal"]) == ("retry", "")
+    assert "sees and contains nothing" in traced.engine.log
+
+
 def test_a_request_that_vllm_preempted_with_its_bad_token_in_flight(traced):
     expected = healthy(traced, [LONG], max_tokens=6)
 
@@ -166,12 +225,12 @@ def test_a_fault_of_the_sampler_costs_no_block(traced):
     assert served.incidents[0]["contained"] == {"requests": {"retried": 1}, "blocks": 0}
 
 
-def test_a_row_that_the_request_emptied_is_failed_at_once(traced):
+def test_a_row_that_the_request_emptied_is_rejected_at_once(traced):
     served = run(traced, [SHORT], **BANNED)
     assert (served.answers, served.endings, served.outcomes) == (
         [([], [])],
         ["error"],
-        {"failed": 1},
+        {"rejected": 1},
     )
     assert served.incidents[0]["by_request"]
 

@@ -111,6 +111,12 @@ def test_no_client_notices_a_passing_fault(kimi, server, fault, kind):
     assert answers(stream_all(server)) == kimi.healthy  # from the prefix cache
 
 
+def test_a_bad_write_that_only_the_other_rank_saw_is_cleaned_when_it_is_read(kimi, server):
+    server.plant(Fault("cache_write", layer=1, rank=1, row=10, times=1))
+    assert stream(server, PROMPTS[1], max_tokens=1).error is None
+    assert answers([stream(server, PROMPTS[2])]) == [kimi.healthy[2]]
+
+
 def test_a_steady_fault_fails_only_the_request_that_meets_it(kimi, server):
     server.plant(Fault("decode", layer=1, min_kv_len=74), Fault("merge", layer=1, min_kv_len=74))
     *others, long = stream_all(server)
@@ -178,7 +184,6 @@ def test_a_soak_with_random_faults(kimi, server):
             assert (reply.tokens, reply.logprobs) == kimi.healthy[kind]
 
     failed = sum(bool(each.error) for each in replies)
-    print(failed)
     assert failed < count / 3
 
     def gained(outcome):

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 _ATTRIBUTE = "nanprobe_guard"  # of a worker
 _JUDGE = "nanprobe_judge"  # of a step's `AsyncOutput`
 _NEEDS = ("sample", "sample_tokens", "output_copy_stream", "kv_caches_by_layer")
+_STARTING = "the scheduler has not started yet"
 _UNHEARD = "this vLLM's engine core did not let nanprobe reach its scheduler"
 _TO_THE_END = 1 << 40
 # Requests whose blocks are evicted for a draft's fault. A steady one must not end prefix caching.
@@ -50,8 +51,8 @@ def follow(worker: Worker, plan: Plan, tracer: Tracer) -> None:
     state.poison_advice = support.poison_advice(plan.config, mode)
     if mode == "off":
         return
-    state.refusal = support.untested(plan.config) or _UNHEARD
-    if state.refusal is _UNHEARD:
+    state.refusal = support.untested(plan.config) or _STARTING
+    if state.refusal is _STARTING:
         setattr(worker, _ATTRIBUTE, Guard(worker, plan, tracer))
     elif worker.rank == 0:
         support.announce_refusal(state.refusal, plan.config)
@@ -135,7 +136,7 @@ class Guard:
                 self._finder.saw_bad_null_block = False
                 cache.zero(self._runner, [NULL_BLOCK])
         elif not self._is_settled and self._plan.is_serving:
-            self._is_settled = True
+            self.settle(_UNHEARD)
             if self._is_first:
                 support.announce_refusal(_UNHEARD, self._plan.config)
 

@@ -1,5 +1,7 @@
 """The mode `fail`, a draft model, recurrent state, replicas, and where it only records."""
 
+import pytest
+
 from rig import MTP, Fault, add_draft, checkpoint
 from tests.engines.vllm.support.contained import (
     FAIL,
@@ -161,9 +163,16 @@ def test_with_a_kv_connector_it_only_records_and_says_what_may_be_saved(model, t
         assert "The KV connector may already have saved the bad blocks" in traced.engine.log
 
 
-def test_without_a_private_method_it_only_records(model, tmp_path):
-    extension = "tests.engines.vllm.support.other_scheduler.Extension"
+@pytest.mark.parametrize(
+    ("release", "reason"),
+    [
+        ("NoPreemption", "this vLLM's AsyncScheduler has no _preempt_request"),
+        ("OtherStart", "did not let nanprobe reach its scheduler"),
+    ],
+)
+def test_without_a_private_method_it_only_records(model, tmp_path, release, reason):
+    extension = f"tests.engines.vllm.support.other_scheduler.{release}"
     with traced_engine(
         model("dense"), tmp_path, env=RETRY, worker_extension_cls=extension
     ) as traced:
-        only_records(traced, "this vLLM's AsyncScheduler has no _preempt_request")
+        only_records(traced, reason)

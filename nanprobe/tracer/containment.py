@@ -25,7 +25,7 @@ class Containment:
 
     def __init__(self) -> None:
         self.mode = "off"  # as it is in force
-        self.refusal = ""  # why the setting is not
+        self.refusal = ""  # why it is off, though it was set
         self.poison_advice = ""  # for the log, when a fault leaves NaN that later requests can read
         self.outcomes: Counter[str] = Counter()
         self.on_hit: Callable[[Hit], None] = lambda _: None  # on the read-back thread

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from nanprobe.device import layout
 from nanprobe.device.ledger import read_hits
 from nanprobe.device.link import HostLink
-from nanprobe.tracer.readback.ring import Page
+from nanprobe.tracer.readback.ring import Page, make_pages
 from nanprobe.tracer.step import StepBatch
 
 
@@ -38,18 +38,12 @@ class LedgerCopies:
     """Pages for the ledger of a step that goes on, as one with a draft model does."""
 
     def __init__(self, link: HostLink, ledger: torch.Tensor, steps_in_flight: int) -> None:
-        self._link, self._ledger, size = link, ledger, len(ledger)
-        slots, pinned = (
-            allocate((steps_in_flight + 1) * size, torch.int64).view(-1, size)
-            for allocate in (link.device_buffer, link.host_buffer)
-        )
-        pairs = zip(slots, pinned, strict=True)
-        self._pages = itertools.cycle([Page(x, y, size, link.new_event()) for x, y in pairs])
+        self._link, self._ledger, count = link, ledger, steps_in_flight + 1
+        self._pages = itertools.cycle(make_pages(link, ledger, count, count * len(ledger)))
 
     def send(self) -> Page:
         page = next(self._pages)
-        self._link.hold(self._ledger, page.slot)
-        self._link.send(page.slot, page.pinned, page.event)
+        page.send(self._link, self._ledger)
         return page
 
 

@@ -70,7 +70,6 @@ class LedgerReader:
 
     def consume(self, step: Step, page: NDArray[np.int64]) -> None:
         words = site_words(page, len(self._sites))
-        self._pass_on_actions()
         self._latest_step = step.number
         hits: list[Hit] = []
         try:
@@ -97,15 +96,12 @@ class LedgerReader:
         self._healthy.submit(call, self._frozen_history())
 
     def catch_up(self, *, now_or_never: bool) -> None:
-        """Do what waits for a later step, which an idle server may not have."""
-        self._pass_on_actions()
+        """Pass on containment's actions, and digest the healthy steps if that is due."""
+        for last_step, action in self._containment.actions_due(self._latest_step):
+            self._writer.submit_action(last_step, action)
         oldest = self._undigested[0][0].time if self._undigested else 0
         if now_or_never or not 0 <= time.time() - oldest < _DIGEST_SECONDS:
             self._digest()
-
-    def _pass_on_actions(self) -> None:
-        for last_step, action in self._containment.actions_due(self._latest_step):
-            self._writer.submit_action(last_step, action)
 
     def _digest(self) -> None:
         if healthy := self._undigested:

@@ -34,6 +34,21 @@ class Page:
         self.words: NDArray[np.int64] = self.tensor.numpy()
         self.lengths: NDArray[np.int32] = pinned[words:].view(torch.int32).numpy()
 
+    def send(self, link: HostLink, ledger: torch.Tensor) -> None:
+        """Queue the ledger's copy to the host, which `event` ends."""
+        self.words[layout.STEP] = _NOT_ARRIVED
+        link.hold(ledger, self.held_ledger)
+        link.send(self.slot, self.pinned, self.event)
+
+
+def make_pages(link: HostLink, ledger: torch.Tensor, count: int, words: int) -> list[Page]:
+    """Allocate `count` pages, which have `words` in all."""
+    slots, pinned = (
+        allocate(words, torch.int64).view(count, -1)
+        for allocate in (link.device_buffer, link.host_buffer)
+    )
+    return [Page(slots[at], pinned[at], len(ledger), link.new_event()) for at in range(count)]
+
 
 def ring_words(ledger: torch.Tensor, requests: int) -> int:
     """Count the ring's words. It takes that many on the host, and again on the device."""
@@ -53,13 +68,7 @@ class LedgerRing:
     ) -> None:
         """Start the thread. It calls `tick` after each poll, and never during `consume`."""
         self._link, self._ledger, self._consume, self._tick = link, ledger, consume, tick
-        slots, pinned = (
-            allocate(ring_words(ledger, requests), torch.int64).view(_PAGES, -1)
-            for allocate in (link.device_buffer, link.host_buffer)
-        )
-        self._free = deque(
-            Page(slots[at], pinned[at], len(ledger), link.new_event()) for at in range(_PAGES)
-        )
+        self._free = deque(make_pages(link, ledger, _PAGES, ring_words(ledger, requests)))
         self._in_flight: deque[tuple[Step, Page]] = deque()
         self.is_device_dead = False
         self._polling = threading.Lock()
@@ -78,9 +87,7 @@ class LedgerRing:
         step.lengths_on_page = True
 
     def send(self, step: Step, page: Page) -> None:
-        page.words[layout.STEP] = _NOT_ARRIVED
-        self._link.hold(self._ledger, page.held_ledger)
-        self._link.send(page.slot, page.pinned, page.event)
+        page.send(self._link, self._ledger)
         self._in_flight.append((step, page))
 
     def poll(self) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nanprobe.engines.vllm.contain.messages import Findings
 from nanprobe.engines.vllm.sites.kv_cache import in_true_dtype
-from nanprobe.numerics.formats import FLOATS, as_integers, magnitudes
+from nanprobe.numerics.formats import FLOATS, as_integers, non_finite
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -65,8 +65,7 @@ def scan(runner: GPUModelRunner, by_group: Sequence[Sequence[int]]) -> Findings:
             count = max(1, _PIECE_BYTES // tensor[0].nbytes)
             for start in range(0, len(ids[group]), count):
                 piece = as_integers(tensor)[ids[group][start : start + count]].view(tensor.dtype)
-                peaks = magnitudes(piece).flatten(1).amax(1)
-                flags[group][start : start + count] |= peaks >= FLOATS[tensor.dtype].limit
+                flags[group][start : start + count] |= non_finite(piece).flatten(1).any(1)
     for blocks, bad in zip(ids, flags, strict=True):
         findings.bad.update(blocks[bad].tolist())
     return findings

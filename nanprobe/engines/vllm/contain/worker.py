@@ -93,7 +93,6 @@ class Guard:
         self._state = tracer.background.containment
         self._finder = tracer.background.reader.finder
         self._is_first = worker.rank == 0  # it replies, and counts and speaks for all
-        self._is_settled = False
         in_flight = plan.config.max_concurrent_batches
         self._spare = tracer.ledger_copies(in_flight) if plan.config.speculative_config else None
         # The host counts draft tokens that the device may since have rejected.
@@ -118,7 +117,6 @@ class Guard:
         return ""
 
     def settle(self, refusal: str) -> None:
-        self._is_settled = True
         if not refusal:
             if self._is_first:
                 observe(self._runner, "sample", after=self._send_ledger)
@@ -135,7 +133,7 @@ class Guard:
             elif self._finder.saw_bad_null_block and scheduler_output.total_num_scheduled_tokens:
                 self._finder.saw_bad_null_block = False
                 cache.zero(self._runner, [NULL_BLOCK])
-        elif not self._is_settled and self._plan.is_serving:
+        elif self._state.refusal is _STARTING and self._plan.is_serving:
             self.settle(_UNHEARD)
             if self._is_first:
                 support.announce_refusal(_UNHEARD, self._plan.config)

@@ -35,6 +35,16 @@ class Reply:
     finish_reason: str
     cached_tokens: int
 
+    @classmethod
+    def of(cls, request_id: str, result: Any) -> "Reply":
+        """From vLLM's `RequestOutput`."""
+        output = result.outputs[0]
+        tokens = list(output.token_ids)
+        pairs = () if output.logprobs is None else zip(tokens, output.logprobs, strict=True)
+        logprobs = [table[token].logprob for token, table in pairs]
+        ending = str(output.finish_reason), result.num_cached_tokens or 0
+        return cls(request_id, tokens, logprobs, output.text, *ending)
+
 
 class Engine(EngineProcess):
     """A context manager. Keywords that it does not know go to `vllm.LLM`."""
@@ -143,12 +153,5 @@ def _generate(llm: Any, prompts: list[list[int]], params: dict[str, Any]) -> lis
 
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
     ids = llm.enqueue(requests, SamplingParams(**params), use_tqdm=False)
-    replies = []
-    for request_id, result in zip(ids, llm.wait_for_completion(use_tqdm=False), strict=True):
-        output = result.outputs[0]
-        tokens = list(output.token_ids)
-        tables = output.logprobs or []
-        logprobs = [table[token].logprob for token, table in zip(tokens, tables, strict=False)]
-        ending = str(output.finish_reason), result.num_cached_tokens or 0
-        replies.append(Reply(request_id, tokens, logprobs, output.text, *ending))
-    return replies
+    results = llm.wait_for_completion(use_tqdm=False)
+    return [Reply.of(name, result) for name, result in zip(ids, results, strict=True)]

@@ -126,7 +126,7 @@ def test_status_and_the_servers_own_metrics_agree(production):
     rules = yaml.safe_load((CONFIGS / "alerts.yaml").read_text())["groups"][0]["rules"]
     used = {name for rule in rules for name in re.findall(r"nanprobe_\w+", rule["expr"])}
     assert used
-    assert used - {"nanprobe_containing"} <= {name for name, *_ in found}
+    assert used - {name for name, *_ in found} == {"nanprobe_containing"}  # since that is off
 
 
 def test_without_containment_a_poisoned_prefix_is_plain_to_see(production):

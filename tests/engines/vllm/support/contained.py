@@ -126,16 +126,7 @@ def _serve(llm, prompts, sampling, script):
             script(llm, step, ids)
         # As a server does, go on until the workers have heard of the last request's end.
         if not (core.scheduler.has_requests() or core.batch_queue):
-            return [_reply(name, results.get(name.partition("-")[0])) for name in ids]
+            ended = {name: results.get(name.partition("-")[0]) for name in ids}  # None if aborted
+            return [result and Reply.of(name, result) for name, result in ended.items()]
         results |= {each.request_id: each for each in engine.step() if each.finished}
     raise AssertionError("a request hangs")
-
-
-def _reply(name, result):
-    if result is None:  # it was aborted
-        return None
-    output = result.outputs[0]
-    ending = output.finish_reason, result.num_cached_tokens
-    tokens = list(output.token_ids)
-    logprobs = [table[token].logprob for token, table in zip(tokens, output.logprobs, strict=True)]
-    return Reply(name, tokens, logprobs, output.text, *ending)

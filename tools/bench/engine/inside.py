@@ -13,7 +13,7 @@ from bench import variants
 from bench.engine import recording
 from bench.figures import paired, timed
 from bench.sync_guard import SyncGuard
-from nanprobe import errors, settings
+from nanprobe import settings
 from nanprobe.device import ops
 from nanprobe.engines.vllm import startup
 from rig import graphs
@@ -88,8 +88,7 @@ def without_launches(llm: Any) -> Iterator[Callable[[], bool]]:
         mock.patch.multiple(tracer._link, hold=_nothing, send=_nothing),
     ):
         yield readback.poll
-    if errors._logged:
-        raise RuntimeError(f"these failed, and so took no time: {errors._logged}")
+    recording.require_no_failure()
 
 
 def time_start(worker: Any) -> list[float]:

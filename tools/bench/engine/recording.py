@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import CellType, FunctionType
 from typing import Any
 
+from nanprobe import errors
 from nanprobe.engines.common import patching
 
 
@@ -30,12 +31,15 @@ class _Call:
 
 class Step:
     def __init__(self, runner: Any, calls: list[_Call]) -> None:
-        self._runner = runner
-        self.batch = next(filter(None, (call.find("prepare_inputs") for call in calls))).result
+        self._runner, self._calls = runner, calls
         self._players = {
             is_traced: [self._player(call, is_traced) for call in calls]
             for is_traced in (False, True)
         }
+
+    @property
+    def batch(self) -> Any:
+        return next(filter(None, (call.find("prepare_inputs") for call in self._calls))).result
 
     def play(self, is_traced: bool) -> None:
         """Untraced, it goes through the same motions without the wrappers."""
@@ -62,6 +66,23 @@ class Step:
 
 
 def last_step(runner: Any, serve: Callable[[], None]) -> Step:
+    calls = record_calls(runner, serve)
+    start, stop = (
+        max(at for at, call in enumerate(calls) if call.find(name))
+        for name in ("prepare_inputs", "sample_tokens")
+    )
+    return Step(runner, calls[start : stop + 1])
+
+
+def require_no_failure() -> None:
+    if errors._logged:
+        raise RuntimeError(f"these failed, and so took no time: {errors._logged}")
+
+
+def record_calls(
+    runner: Any, serve: Callable[[], object], is_wanted: Callable[[Any], bool] = lambda _: True
+) -> list[_Call]:
+    """The outermost calls of the wanted wrappers. Each holds those that it led to."""
     calls: list[_Call] = []
     open_calls = [calls]
 
@@ -76,7 +97,7 @@ def last_step(runner: Any, serve: Callable[[], None]) -> Step:
 
         return record
 
-    cells = {wrapper: cell_of(wrapper) for wrapper in wrappers()}
+    cells = {wrapper: _cell_of(wrapper) for wrapper in filter(is_wanted, _wrappers())}
     for wrapper, cell in cells.items():
         cell.cell_contents = recorder(wrapper, cell)
     try:
@@ -84,14 +105,10 @@ def last_step(runner: Any, serve: Callable[[], None]) -> Step:
     finally:
         for wrapper, cell in cells.items():
             cell.cell_contents = wrapper.__wrapped__
-    start, stop = (
-        max(at for at, call in enumerate(calls) if call.find(name))
-        for name in ("prepare_inputs", "sample_tokens")
-    )
-    return Step(runner, calls[start : stop + 1])
+    return calls
 
 
-def wrappers() -> list[Any]:
+def _wrappers() -> list[Any]:
     was_frozen = gc.get_freeze_count()
     gc.unfreeze()  # vLLM hides all that start-up made from the collector
     functions = (each for each in gc.get_objects() if type(each) is FunctionType)
@@ -102,6 +119,6 @@ def wrappers() -> list[Any]:
     return found
 
 
-def cell_of(wrapper: Any) -> CellType:
+def _cell_of(wrapper: Any) -> CellType:
     cell: CellType = wrapper.__closure__[wrapper.__code__.co_freevars.index("original")]
     return cell

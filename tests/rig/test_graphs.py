@@ -3,7 +3,7 @@ import threading
 import pytest
 import torch
 
-from rig import graphs
+from rig import graph_pool, graphs
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +52,18 @@ def test_replay_does_not_follow_a_tensor_to_other_memory():
     x.data = torch.zeros(2)
     graph.replay()
     assert y.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_memory_that_is_freed_during_a_capture_is_used_again(is_kept):
+    x, graph = torch.ones(2), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        first = x + 1
+        seen, first = graph_pool.unowned(first), first if is_kept else None
+        second = x + 2
+    x.fill_(10)
+    graph.replay()
+    assert (seen.tolist(), second.tolist()) == ([11 if is_kept else 12] * 2, [12, 12])
 
 
 def test_the_python_of_an_operator_runs_at_capture_only(counting_op):

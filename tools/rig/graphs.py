@@ -1,6 +1,7 @@
 """A stand-in for CUDA graphs: record the kernels once, then replay them on the same memory.
 
-As on a GPU, Python that ran during capture does not run on replay, and scalars are frozen.
+As on a GPU, Python that ran during capture does not run on replay, scalars are frozen, and memory
+that is freed during a capture is used again.
 Unlike on a GPU, the kernels also execute while they are recorded. This module needs no vLLM.
 """
 
@@ -16,10 +17,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rig import graph_pool
+
 T = TypeVar("T")
 
 # An operator from one of these is a single kernel. Any other is Python that launches kernels.
 _KERNEL_NAMESPACES = {"aten", "prims", "inductor", "mkl", "mkldnn", "nanprobe"}
+_HOST_CODE = {"nanprobe::watch"}  # which is no kernel, whatever its namespace
 _HOST_SYNCS = {
     f"aten::{name}"
     for name in ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "equal")
@@ -102,9 +106,10 @@ def launch(name: str, kernel: Callable[..., T], /, *args: Any, **kwargs: Any) ->
         with _disable_current_modes():
             result = kernel(*args, **kwargs)
             if not _only_makes_views(kernel, args, result):
+                result = _pooled(result, (args, kwargs))
                 # A graph holds addresses, so it must not follow a tensor that is later
-                # reshaped in place or pointed at other memory.
-                frozen = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))
+                # reshaped in place or pointed at other memory, nor keep one alive.
+                frozen = tree_map_only(torch.Tensor, graph_pool.unowned, (args, kwargs, result))
                 graph._entries.append(_Entry(name, kernel, *frozen))
     finally:
         _thread.inside_kernel = False
@@ -143,12 +148,15 @@ class _Recorder(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = func._schema.name
-        if func.namespace not in _KERNEL_NAMESPACES and func.has_kernel_for_dispatch_key(_CPU):
+        is_foreign = func.namespace not in _KERNEL_NAMESPACES
+        if (is_foreign and func.has_kernel_for_dispatch_key(_CPU)) or name in _HOST_CODE:
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(_CPU), *args, **kwargs)
         if name in _HOST_SYNCS:
             raise RuntimeError(f"{name} waits for the device, which a graph capture forbids")
-        if name.startswith(_ALLOCATIONS) or torch.Tag.inplace_view in func.tags:
+        if name.startswith(_ALLOCATIONS):
+            return _pooled(func(*args, **kwargs), (args, kwargs))
+        if torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         return launch(name, func, *args, **kwargs)
 
@@ -167,6 +175,23 @@ _thread = _ThreadState()
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _pooled(result: T, arguments: Any) -> T:
+    """Moves the memory that a call has allocated for its result into the graphs' pool."""
+    given = {tensor.untyped_storage().data_ptr() for tensor in _tensors(arguments)}
+    moved: dict[int, torch.UntypedStorage] = {}
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        if (address := storage.data_ptr()) in given or not storage.nbytes():
+            return tensor
+        if address not in moved:
+            moved[address] = graph_pool.move_in(storage)
+        return graph_pool.view_of(moved[address], tensor)
+
+    pooled: T = tree_map_only(torch.Tensor, move, result)
+    return pooled if moved else result
 
 
 def _only_makes_views(kernel: Any, args: tuple[Any, ...], result: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from rig import graphs
+from rig import graph_pool, graphs
 from rig.inside.cpu_platform import DEVICE_MEMORY
 from rig.inside.older import streams as older_streams
 
@@ -62,10 +62,11 @@ def install_graphs() -> None:
 
 
 def _weak_reference(tensor: torch.Tensor) -> torch.Tensor:
-    """As on CUDA, its storage is only what the view spans. Here it also keeps that alive."""
+    """As on CUDA, its storage is only what the view spans. It keeps no graph's memory alive."""
     start, steps = int(tensor.storage_offset()), zip(tensor.shape, tensor.stride(), strict=True)
     stop = start + 1 + sum((size - 1) * stride for size, stride in steps)
-    spanned = tensor.untyped_storage()[start * tensor.itemsize : stop * tensor.itemsize]
+    storage = graph_pool.unowned(tensor).untyped_storage()
+    spanned = storage[start * tensor.itemsize : stop * tensor.itemsize]
     return tensor.new_empty(0).set_(spanned, 0, tensor.shape, tensor.stride())
 
 
@@ -89,3 +90,14 @@ def _record_inductor_kernels() -> None:
         return lambda: graphs.as_kernel("inductor::kernel", wait_for_kernel())
 
     cache.load_pybinding_async = classmethod(load_recorded)
+
+    # It allocates there too, and under capture the memory must come from the graphs' pool.
+    guards: Any = torch._C._dynamo.guards
+    allocate = guards._empty_strided_cpu
+
+    def allocate_recorded(size: Any, stride: Any, dtype: torch.dtype) -> Any:
+        if graphs.is_capturing():
+            return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+        return allocate(size, stride, dtype)
+
+    guards._empty_strided_cpu = allocate_recorded

@@ -56,3 +56,9 @@ def evidence(incident):
 def embedded_record(snapshot):
     [incident] = find_incidents(snapshot).incidents
     return incident.record
+
+
+def launches_in(profile):
+    """The kernels that nanprobe's operators stand for, in what torch's profiler saw."""
+    kernels = {"nanprobe::begin": 1, "nanprobe::probe": 1, "nanprobe::scan_held": 3}
+    return sum(kernels.get(event.name, 0) for event in profile.events())

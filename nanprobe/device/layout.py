@@ -33,7 +33,11 @@ HITS = LAUNCHES + 5
 HIT_SITE, HIT_FLAGS, HIT_ROWS = range(3)
 HIT_WORDS = 3
 MAX_HITS = 15
-SITES = HITS + MAX_HITS * HIT_WORDS
+# One wave on an H100 or a B200, and few enough that one atomic each costs nothing.
+MAX_PROGRAMS = 640
+# For each row of logits that several programs share: those with a candidate << 32 | those done.
+TALLIES = HITS + MAX_HITS * HIT_WORDS
+SITES = TALLIES + MAX_PROGRAMS // 2
 SITE_ORDER = 0  # 1 for the step's first launch; 0 if the site did not run
 SITE_PEAK = 1  # dtype << 32 | (largest sign-masked bits + 1)
 SITE_HAZARD = 2  # 1 if an operand under the rule HAZARD was not finite
@@ -69,6 +73,15 @@ MAX_DIMS = 4
 OPERAND_WORDS = 12
 MAX_OPERANDS = 12
 MAX_SCANS = 5
+TAG = 1 << 62 | 1  # a launch's word travels as `word << 1 ^ TAG`. See kernels/words.py
+
+# How one scan is shared out. Program p has part `p % 2**PARTS_SHIFT` of row `p >> PARTS_SHIFT`.
+# HOP is the bytes from one row to the next, or 0 unless each share is one run of whole vectors.
+COLUMNS, SHARE, HOP, PARTS_SHIFT = range(4)
+SHARE_WORDS = 4
+ACROSS_ROWS = 32  # as PARTS_SHIFT: the shares run on from one row into the next
+TILE_BYTES = 16 << 10  # what a program loads at once
+GATHERED = 256  # the same in elements, where they are not contiguous
 
 # META's four-bit fields, by shift. The caller's code supplies KEEP, RULE, FLAG and NAME.
 KEEP_SHIFT, RULE_SHIFT, FLAG_SHIFT, WIDTH_SHIFT, DTYPE_SHIFT, DIMS_SHIFT = range(0, 24, 4)
@@ -98,8 +111,21 @@ KEPT_AT, KEPT_START, KEPT_STOP, KEPT_HEAD = range(4)  # KEPT_AT is 0 if it was l
 KEPT_WORDS = 4
 HEADER_BYTES = 8 * (KEPT + MAX_OPERANDS * KEPT_WORDS + 1) // 16 * 16
 
-ALL, ONE_REQUEST, ONE_HEAD = range(3)  # OUT_SCOPE
+# OUT_SCOPE. BAD_REQUESTS is ALL, but of a healthy request's KV pages only the newest is kept.
+ALL, BAD_REQUESTS, ONE_REQUEST, ONE_HEAD = range(4)
 WINDOW_ROWS = 32  # stands for "one request" at a site that has no request boundaries
+
+# A table of held launches: one word, an entry for each launch, and then the events.
+COPY_IS_DUE, ENTRIES = 0, 1
+# An entry is the launch's words, its scans' shares, and the place of its first row's events.
+ENTRY_SHARES = OUTCOME
+ENTRY_EVENTS = ENTRY_SHARES + MAX_SCANS * SHARE_WORDS
+ENTRY_WORDS = ENTRY_EVENTS + 1
+# Event 0 is the first launch that wants the ticket. Each row then has two: the first launch with a
+# bad output there, and the first with a bad input. The earlier an event, the larger its word:
+# FIRST_EVENT - (entry << 35 | scan << 32 | row), or 0 for none.
+FIRST_EVENT = 1 << 62
+TICKET_SCAN = 7  # in place of the scan, since a launch spends the ticket after all of its scans
 
 # Where one layer's recurrent state lies. Strides count elements.
 STATE_AT, STATE_STRIDE, SLOTS, CONV_AT, CONV_STRIDES = range(5)

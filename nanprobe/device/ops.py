@@ -1,13 +1,18 @@
-"""The two custom ops: `begin` before each forward, and `probe` at each site.
+"""The custom ops: `begin` before each forward, and `watch` at each site.
 
-Both declare that they mutate nanprobe's own buffers, and nothing else. The compiler deletes an
-op that only reads, and an op with an effect token breaks vLLM's compile cache. Neither changes
-state on the host, so each is the same whether it is called or replayed from a graph.
+`watch` runs on the host. It launches `probe`, unless the operands are held for `scan_held`. Those
+launches change nothing on the host, so each is the same whether it is called or replayed from a
+graph.
+
+All declare that they mutate nanprobe's own buffers, and nothing else. The compiler deletes an op
+that only reads, and an op with an effect token breaks vLLM's compile cache.
 """
 
+import contextlib
 import functools
 import importlib
 import threading
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -28,7 +33,25 @@ class _TokenRows(threading.local):
     space = layout.TOKENS
 
 
-token_rows = _TokenRows()
+# Gets a launch's tensors, codes and call, and says whether it has taken the launch over.
+Interceptor = Callable[[list[torch.Tensor], list[int], list[int]], bool]
+
+
+class _Interception(threading.local):
+    take: Interceptor | None = None
+
+
+token_rows, _interception = _TokenRows(), _Interception()
+
+
+@contextlib.contextmanager
+def intercepted(take: Interceptor) -> Iterator[None]:
+    """Offer each of this thread's launches to `take`."""
+    before, _interception.take = _interception.take, take
+    try:
+        yield
+    finally:
+        _interception.take = before
 
 
 def choose_kernels(setting: str, device: torch.device) -> str:
@@ -56,11 +79,12 @@ def implementation(kernels: str) -> ModuleType:
     return importlib.import_module(_MODULES[kernels])
 
 
-def _begin(ledger: torch.Tensor, words: list[int], kernels: str) -> None:
-    implementation(kernels).begin(ledger, words)
+def watch(*arguments: Any) -> None:
+    """Scan one site's operands, now or with those of other sites. It never raises."""
+    (_watch_op if torch.compiler.is_dynamo_compiling() else _watch)(*arguments)
 
 
-def probe_or_raise(
+def watch_or_raise(
     ledger: torch.Tensor,
     arena: torch.Tensor,
     tensors: list[torch.Tensor],
@@ -68,17 +92,23 @@ def probe_or_raise(
     call: list[int],
     kernels: str,
 ) -> None:
-    """Run the probe without its guard, for a caller that wants to know why it fails."""
+    """Run `watch` without its guard, for a caller that wants to know why it fails."""
     if call[layout.SPACE] == layout.TOKENS != token_rows.space:
         call = [*call[: layout.SPACE], token_rows.space, *call[layout.SPACE + 1 :]]
     # Operands reach the kernel as bare addresses, and a foreign one would kill the CUDA context.
     device = ledger.device
-    here = [at for at, tensor in enumerate(tensors) if tensor.device == device]
-    if len(here) < len(tensors):
-        for other in {tensor.device for tensor in tensors} - {device}:
+    if others := [tensor.device for tensor in tensors if tensor.device != device]:
+        for other in others:
             _warn_of_foreign_operands(other, device)
+        here = [at for at, tensor in enumerate(tensors) if tensor.device == device]
         tensors, codes = [tensors[at] for at in here], [codes[at] for at in here]
-    implementation(kernels).probe(ledger, arena, tensors, codes, call)
+    if (take := _interception.take) and take(tensors, codes, call):
+        return
+    # The dispatcher would double a GPU launch's cost, and only a mode that listens needs it.
+    if kernels == "triton" and not torch._C._len_torch_dispatch_stack():
+        implementation(kernels).probe(ledger, arena, tensors, codes, call)
+    else:
+        probe(ledger, arena, tensors, codes, call, kernels)
 
 
 @functools.cache  # once, since it recurs at every step
@@ -90,27 +120,32 @@ def _warn_of_foreign_operands(other: torch.device, device: torch.device) -> None
     )
 
 
-def _probe(*arguments: Any) -> None:
+def _watch(*arguments: Any) -> None:
     try:
-        probe_or_raise(*arguments)
+        watch_or_raise(*arguments)
     except Exception:
         # Compiled code calls this directly, so nothing above could keep it from the server.
         # The site then shows up as one that did not run.
         log_failure("a probe")
 
 
-# torch.library.custom_op would be shorter, but costs several times as much on each call.
-_library = torch.library.Library("nanprobe", "DEF")
-_library.define("begin(Tensor(a!) ledger, int[] words, str kernels) -> ()")
-_library.define(
-    "probe(Tensor(a!) ledger, Tensor(b!) arena, Tensor[] tensors, int[] codes, int[] call,"
-    " str kernels) -> ()",
-    # The strides are evidence, and asking for others would make the compiler copy.
-    tags=(torch.Tag.needs_exact_strides,),
-)
-for _name, _body in (("begin", _begin), ("probe", _probe)):
-    _library.impl(_name, _body, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"nanprobe::{_name}", lambda *_: None, lib=_library)
+def _launch(name: str, *arguments: Any) -> None:
+    getattr(implementation(arguments[-1]), name)(*arguments[:-1])
 
-begin = torch.ops.nanprobe.begin.default
-probe = torch.ops.nanprobe.probe.default
+
+def _define(name: str, parameters: str, body: Callable[..., None] | None = None) -> Any:
+    # torch.library.custom_op would be shorter, but costs several times as much on each call.
+    # The strides are evidence, and asking for others would make the compiler copy.
+    schema = f"{name}(Tensor(a!) ledger, {parameters}, str kernels) -> ()"
+    _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    _library.impl(name, body or (lambda *given: _launch(name, *given)), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"nanprobe::{name}", lambda *_: None, lib=_library)
+    return getattr(torch.ops.nanprobe, name).default
+
+
+_library = torch.library.Library("nanprobe", "DEF")
+_OF_A_SITE = "Tensor(b!) arena, Tensor[] tensors, int[] codes, int[] call"
+_watch_op = _define("watch", _OF_A_SITE, _watch)
+begin = _define("begin", "int[] words")
+probe = _define("probe", _OF_A_SITE)
+scan_held = _define("scan_held", "Tensor(b!) arena, Tensor(c!) table, int[] sizes")

@@ -9,6 +9,7 @@ from nanprobe.device.arena import drain
 from nanprobe.device.ledger import Buffers, read_hits
 from nanprobe.device.link import HostLink
 from nanprobe.device.operands import OperandTable
+from nanprobe.device.table import Table, describe
 from nanprobe.errors import NanprobeError
 from nanprobe.incident import Role
 from nanprobe.numerics.formats import as_integers
@@ -27,11 +28,14 @@ def self_test(
     link: HostLink,
     kernels: str,
     prepare: Callable[[Forward, torch.Tensor], Callable[[], object]] | None = None,
+    *,
+    holds: bool = False,
 ) -> None:
     """Check that the probe finds a planted NaN. This also compiles the kernels.
 
     It waits for the device, so it is for start-up only. `prepare` may compile the forward or
-    capture it in a graph, and returns the function that runs it.
+    capture it in a graph, and returns the function that runs it. With `holds`, the operands are
+    scanned from a table, whose kernels are then the ones to be compiled.
     """
     buffers = Buffers(link.device, kernels, 2, [_ROWS] * layout.SPACES, 1 << 16)
     ledger, arena, chosen = buffers.ledger, buffers.arena, buffers.kernels
@@ -43,17 +47,32 @@ def self_test(
     def forward(values: torch.Tensor) -> torch.Tensor:
         for site in range(2):  # the second site is a victim, and must not be blamed
             values = values * 2
-            ops.probe(ledger, arena, [values], codes, call(site), chosen)
+            ops.watch(ledger, arena, [values], codes, call(site), chosen)
         return values
 
     values = torch.ones(_ROWS, 256, dtype=torch.bfloat16, device=link.device)
     values[_LIVE:] = torch.nan  # padding
-    try:
-        ops.probe_or_raise(ledger, arena, [values], codes, call(0), chosen)  # no row is live yet
+    outputs = [values.clone(), values.clone()]
+    held = [describe([each], codes, call(at), arena.nbytes)[0] for at, each in enumerate(outputs)]
+    table = Table(buffers, held)
+
+    def forward_held(values: torch.Tensor) -> torch.Tensor:
+        for output in outputs:
+            values = torch.mul(values, 2, out=output)
+        table.scan(held)
+        return values
+
+    try:  # no row is live yet
+        if holds:
+            table.scan(held)
+            table.fill()
+        else:
+            ops.watch_or_raise(ledger, arena, [values], codes, call(0), chosen)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise SelfTestError(f"The self-test failed: the probe does not launch. {cause}") from error
-    run = prepare(forward, values) if prepare else lambda: forward(values)
+    tested = forward_held if holds else forward
+    run = prepare(tested, values) if prepare else lambda: tested(values)
 
     buffers.begin(1, 1, [_LIVE] * layout.SPACES)
     run()

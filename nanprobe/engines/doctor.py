@@ -57,7 +57,9 @@ def _self_tests(settings: Settings) -> Iterator[Check]:
             continue
         try:
             kernels = ops.choose_kernels(settings.kernels, device)
-            self_test(HostLink(device), kernels, prepare)
+            self_test(link := HostLink(device), kernels, prepare)
+            if prepare is not _compiled:  # which would not keep a table's addresses
+                self_test(link, kernels, prepare, holds=True)
         except Exception as error:
             yield Check(name, "failed", f"{type(error).__name__}: {error}")
         else:

@@ -96,4 +96,4 @@ class Site:
                 codes.append(known[name])
         call = [self.index, self.space, row_base, int(self.expects_poison)]
         call += [self.page_size, self.pages_per_block, *values]
-        ops.probe(buffers.ledger, buffers.arena, given, codes, call, buffers.kernels)
+        ops.watch(buffers.ledger, buffers.arena, given, codes, call, buffers.kernels)

@@ -61,9 +61,9 @@ class Tracer:
         """Start tracing. `rows` has each row space's size. DRAFT's also bounds the requests."""
         self_test(link, settings.kernels)
         self.sites, self._link = sites, link
-        self._buffers = _allocate(settings, link.device, len(sites), rows)
+        self.buffers = _allocate(settings, link.device, len(sites), rows)
         for index, site in enumerate(sites):
-            site.bind(index, self._buffers)
+            site.bind(index, self.buffers)
             site.operation.load()
         self._steps = 0
         self._pooled_rows = rows[layout.POOLED] if any(site.feeds for site in sites) else 0
@@ -77,7 +77,7 @@ class Tracer:
         self.background = Background(
             settings,
             link,
-            self._buffers,
+            self.buffers,
             sites,
             rows,
             identity,
@@ -117,11 +117,11 @@ class Tracer:
         if step.ticket or background.arming.has_mutes:
             self._update_flags(step.ticket, page, now)
         ticket = step.ticket.number if step.ticket else 0
-        self._buffers.begin(self._steps, generation, batch.live_rows(), mapped_blocks, ticket)
+        self.buffers.begin(self._steps, generation, batch.live_rows(), mapped_blocks, ticket)
         if background.containment.is_on:  # then every bad row must be a hit, and none lasts
             step.restarted, self._restarted = self._restarted, []
         elif poisoned := background.reader.finder.poisoned_rows(batch):
-            self._buffers.mark_poisoned(poisoned, page.tensor, page.words)
+            self.buffers.mark_poisoned(poisoned, page.tensor, page.words)
         if kv_lens is not None:
             self._readback.send_lengths(step, page, kv_lens)
         self._mark_pooled_rows()
@@ -139,20 +139,20 @@ class Tracer:
         if not (opened := self._open_step(StepBatch.empty(purpose))):
             return
         if not self._pooled_rows:
-            self._buffers.begin(self._steps, 0, _NO_ROWS)
+            self.buffers.begin(self._steps, 0, _NO_ROWS)
             return
         # This rank's experts still work for the other replicas.
         (step, page), arming, now = opened, self.background.arming, time.monotonic()
         generation = arming.generation(now)
         if arming.has_mutes:
             self._update_flags(None, page, now)
-        self._buffers.begin(self._steps, generation, step.batch.live_rows())
+        self.buffers.begin(self._steps, generation, step.batch.live_rows())
         self._mark_pooled_rows()
 
     def _mark_pooled_rows(self) -> None:
         """Let a site that expects poison drop any pooled row that was bad when it arrived."""
         if self._pooled_rows:
-            self._buffers.mark(layout.POOLED, 0, self._pooled_rows, layout.MARK_POISONED)
+            self.buffers.mark(layout.POOLED, 0, self._pooled_rows, layout.MARK_POISONED)
 
     def end(self) -> None:
         """Close the open step, if there is one. Call it after the step's last probe."""
@@ -183,12 +183,12 @@ class Tracer:
         was_paused, self._is_paused = self._is_paused, self.background.is_paused
         if self._is_paused:
             if not was_paused:
-                self._buffers.begin(self._steps, 0, _PAUSED)
+                self.buffers.begin(self._steps, 0, _PAUSED)
         elif page := self._readback.reserve():
             self._open = Step(self._steps, time.time(), self._link.epoch, batch), page
         else:
             self.coverage.add_gap("some steps", "the device fell too far behind the host")
-            self._buffers.begin(self._steps, 0, _NO_ROWS)
+            self.buffers.begin(self._steps, 0, _NO_ROWS)
         return self._open
 
     def _update_flags(self, ticket: Ticket | None, page: Page, now: float) -> None:
@@ -203,13 +203,13 @@ class Tracer:
                 flags[site] = layout.MUTED
             for site, token in ticket.tokens.items() if ticket else ():
                 flags[site] |= layout.WANTED | layout.ONE_REQUEST_WANTED * (token is None)
-            self._buffers.set_flags(flags, page.tensor, page.words)
+            self.buffers.set_flags(flags, page.tensor, page.words)
 
     def note(self, event: str, detail: str = "") -> None:
         self.background.history.add_event(self._steps, event, detail)
 
     def ledger_copies(self, steps_in_flight: int) -> LedgerCopies:
-        return LedgerCopies(self._link, self._buffers.ledger, steps_in_flight)
+        return LedgerCopies(self._link, self.buffers.ledger, steps_in_flight)
 
     def note_containment(self, action: Action) -> None:
         """Note what was done about a bad step. Call it before the step in which it takes effect."""
@@ -222,9 +222,13 @@ class Tracer:
         if event:
             self.note(event, detail)
 
+    def test_holding(self) -> None:
+        """See that held operands can be scanned, and compile those kernels. For start-up only."""
+        self_test(self._link, self.buffers.kernels, holds=True)
+
     def check_warm_up(self) -> None:
         """See that every probe ran. Waits for the device, so it is for start-up only."""
-        words = site_words(self._buffers.ledger.cpu().numpy(), len(self.sites))
+        words = site_words(self.buffers.ledger.cpu().numpy(), len(self.sites))
         # Warm-up need not sample, so the first real step vouches for those sites.
         excused = [site.space != layout.TOKENS for site in self.sites]
         self.coverage.check(words[:, layout.SITE_ORDER] + excused, step=None)

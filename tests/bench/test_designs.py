@@ -21,20 +21,17 @@ SIZES = Sizes(SHAPES, batches=(3,), programs=1, weights=2, seconds=0)
 
 
 class Recorded(Simulated):
-    """A graph records each launch, and the probe's operands are readable."""
+    """A graph records each launch."""
 
     def __getitem__(self, grid):
-        self.readable = self.simulation.probe.readable
-        return graphs.as_kernel(self._function.__name__, super().__getitem__(grid))
+        return graphs.as_kernel(self.function.__name__, super().__getitem__(grid))
 
 
 @pytest.fixture
 def compiled():
-    own = {
-        name: Recorded(vars(kernels)[name]) for name in ("neighbour", "empty", "overlapping_probe")
-    }
+    own = {name: Recorded(vars(kernels)[name]) for name in ("neighbour", "empty")}
     with (
-        simulate(90) as Recorded.simulation,
+        simulate(90),
         mock.patch.multiple(kernels, **own),
         mock.patch.multiple(torch.cuda, **graphs.replacements()),
         mock.patch.object(ops, "choose_kernels", return_value="triton"),
@@ -47,9 +44,10 @@ def test_every_design_launches_its_probes_and_is_measured(compiled):
     rows = list(designs.on(torch.device("cpu"), SIZES, can_overlap=True))
     assert len(rows) == len({row.measure for row in rows}) == 2 * 15
     assert all(len(row.figure.samples) == 3 for row in rows)
-    # The check, the untraced step, and then each design.
+    # The two checks, the untraced step, and then each design.
     counts = [graph.names.count("nanprobe::probe") for graph in graphs.captured[:8]]
-    assert counts == [4, 0, 4, 4, 2, 4, 4, 1]
+    assert counts == [4, 0, 0, 4, 2, 4, 4, 0]
+    assert graphs.captured[7].names.count("nanprobe::scan_held") == 1
     assert {graph.names.count("neighbour") for graph in graphs.captured} == {24}
     assert all(kernel.launches for kernel in compiled.values())
 

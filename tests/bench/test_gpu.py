@@ -30,8 +30,9 @@ def test_the_checks_pass_and_every_row_is_measured():
     assert len(rows) == 2 + 2 * 3 + 3
     assert all(len(row.figure.samples) == 3 for row in rows[1:])
     assert 0.9 < rows[-2].beside["copied"].median <= 1
-    launches = {graph.names.count("nanprobe::probe") for graph in graphs.captured[-4:]}
-    assert launches == {0, 4, 2 * SHAPES.layers + 4}
+    launches = [graph.names.count("nanprobe::probe") for graph in graphs.captured[-9:]]
+    # Untraced, flags, standard and light. A decode also has `inline`, and comes before a prefill.
+    assert launches == [0, 0, 3, 4, 2 * SHAPES.layers + 4, 0, 0, 2 * SHAPES.layers + 4, 4]
 
 
 def test_a_kernel_that_misses_an_operand_fails_the_checks():

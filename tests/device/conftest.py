@@ -31,10 +31,10 @@ def target(request):
     return request.param
 
 
-@pytest.fixture
-def new_bench(target):
-    kernels, device, capability = target
+@pytest.fixture(params=["inline", "held"])
+def new_bench(request, target):
+    (kernels, device, capability), holds = target, request.param == "held"
     with simulate(capability) if capability else contextlib.nullcontext() as simulation:
         yield functools.partial(
-            Bench, kernels, torch.empty(0, device=device).device, simulation=simulation
+            Bench, kernels, torch.empty(0, device=device).device, simulation=simulation, holds=holds
         )

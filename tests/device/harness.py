@@ -4,11 +4,12 @@ import functools
 
 import torch
 
-from nanprobe.device import layout
+from nanprobe.device import layout, ops
 from nanprobe.device.arena import drain, drain_healthy
 from nanprobe.device.ledger import UNLIMITED, Buffers, decode_peaks, read_hits, site_words
 from nanprobe.device.link import HostLink
-from nanprobe.device.operands import OperandTable
+from nanprobe.device.operands import OperandTable, field
+from nanprobe.device.table import Table, describe
 from nanprobe.incident import Role
 from nanprobe.numerics.formats import as_integers
 from nanprobe.operations.dense import MODULE
@@ -35,25 +36,56 @@ _link = functools.cache(HostLink)
 
 
 class Bench:
-    def __init__(self, kernels, device, arena_bytes=1 << 20, sites=3, rows=64, simulation=None):
-        self.device, self.simulation = device, simulation
+    """With `holds`, launches gather in one table until something is read, or a site recurs."""
+
+    def __init__(
+        self, kernels, device, arena_bytes=1 << 20, sites=3, rows=64, simulation=None, holds=False
+    ):
+        self.device, self.simulation, self.holds = device, simulation, holds
+        self._held = {}
         self.buffers = Buffers(device, kernels, sites, [rows] * layout.SPACES, arena_bytes)
         self.sites = [Site(f"site{n}", MODULE, "", operands=OPERANDS) for n in range(sites)]
         for index, site in enumerate(self.sites):
             site.bind(index, self.buffers)
 
     def begin(self, live, step=1, generation=1, mapped_blocks=UNLIMITED, ticket=0):
-        self.buffers.begin(step, generation, [live] * layout.SPACES, mapped_blocks, ticket)
+        self.settle().buffers.begin(step, generation, [live] * layout.SPACES, mapped_blocks, ticket)
         return self
 
     def flag(self, *flags):
-        page = self.buffers.ledger.cpu().clone()
+        page = self.settle().buffers.ledger.cpu().clone()
         self.buffers.set_flags(flags, page, page.numpy())
         return self
 
     def probe(self, site=0, row_base=0, values=(), **tensors):
         moved = {name: self._move(tensor) for name, tensor in tensors.items()}
-        self.sites[site].probe(moved, row_base, values)
+        with ops.intercepted(self._take):
+            self.sites[site].probe(moved, row_base, values)
+        return self._checked()
+
+    def settle(self):
+        held, self._held = self._held, {}
+        if launches := [arguments for arguments, _ in held.values()]:
+            table = Table(self.buffers, launches)
+            table.scan(launches)  # which does nothing yet
+            table.fill()
+            table.scan(launches)
+            assert not table.words[layout.ENTRIES + len(launches) * layout.ENTRY_WORDS :].any()
+        return self._checked()
+
+    def _take(self, tensors, codes, call):
+        can_hold = self.holds and all(
+            field(code, layout.RULE_SHIFT) != layout.CANDIDATES for code in codes
+        )
+        if call[layout.SITE] in self._held or not can_hold:
+            self.settle()
+        if can_hold:
+            self._held[call[layout.SITE]] = describe(
+                tensors, codes, call, self.buffers.arena.nbytes
+            )
+        return can_hold
+
+    def _checked(self):
         if self.simulation and self.simulation.errors:
             raise self.simulation.errors.pop()
         return self
@@ -65,7 +97,7 @@ class Bench:
 
     @property
     def page(self):
-        return self.buffers.ledger.cpu().numpy()
+        return self.settle().buffers.ledger.cpu().numpy()
 
     def hits(self):
         return [(hit.site, hit.rows.tolist(), hit.flags) for hit in read_hits(self.page)]
@@ -87,7 +119,7 @@ class Bench:
 
     def _at_rest(self):
         """A drain has a stream of its own, so it would not wait for the probes."""
-        self.buffers.ledger.cpu()
+        self.settle().buffers.ledger.cpu()
         return self.buffers
 
 

@@ -63,7 +63,7 @@ def test_garbage_is_recorded_and_never_followed(new_bench, index, room, pages_pe
     bench.begin(3, mapped_blocks=MAPPED // pages_per_block).buffers.arena.zero_()
 
     with confined(bench, [*dense.values(), *index.values(), cache[:MAPPED]]):
-        bench.probe(cache=cache, **dense, **index)
+        bench.probe(cache=cache, **dense, **index).settle()
 
     assert not (bench.buffers.arena.view(torch.float32) == UNMAPPED).any()
     assert bench.took_arena()
@@ -71,12 +71,11 @@ def test_garbage_is_recorded_and_never_followed(new_bench, index, room, pages_pe
     ids = capture.tensors["block_ids"].tensor
     assert same_bits(capture.tensors["cache"].tensor, cache[ids])
     if room == 1 << 16:
-        used = [
-            block
-            for row, length in zip(index["table"].tolist(), index["lengths"].tolist(), strict=False)
-            for place, block in enumerate(row)
-            if place * PAGE < length
-        ]
+        used, starts = [], index["query_starts"].tolist() + [0] * 5
+        requests = zip(index["table"].tolist(), index["lengths"].tolist(), strict=False)
+        for request, (row, length) in enumerate(requests):
+            own = [block for place, block in enumerate(row) if place * PAGE < length]
+            used += own if starts[request] <= 1 < starts[request + 1] else own[-1:]
         valid = [block for block in used if 0 <= block < MAPPED]
         assert set(ids.tolist()) == {0, *valid}
         assert capture.bad_block_ids == len(used) - len(valid)

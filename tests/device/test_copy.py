@@ -97,6 +97,30 @@ def test_referenced_pages_are_kept_whole_and_once(new_bench, dtype):
         assert same_bits(capture.tensors["cache"].tensor[place], operands["cache"][block])
 
 
+@pytest.mark.parametrize(
+    ("bad", "kept"),
+    [
+        ({"output": 0}, [0, 1, 2, 3, 6, 9]),
+        ({"input": 2}, [0, 3, 4, 5, 6, 9]),
+        ({"output": 3, "input": 1}, [0, 3, 4, 5, 6, 7, 8, 9]),
+        ({}, list(range(10))),
+    ],
+    ids=["output", "input", "two-requests", "a-healthy-capture"],
+)
+def test_of_a_healthy_request_beside_a_bad_one_only_the_newest_page_is_kept(new_bench, bad, kept):
+    operands = {name: torch.randn(4, 2, 8) for name in ("output", "input")}
+    for name, row in bad.items():
+        operands[name][row, 1, 7] = torch.nan
+    operands |= {"cache": torch.randn(10, PAGE, 8), "table": torch.arange(1, 10).view(3, 3)}
+    operands |= {"lengths": torch.tensor([9, 12, 10]), "query_starts": torch.tensor([0, 1, 3, 4])}
+    bench = new_bench().flag(layout.WANTED, 0, 0)
+    bench.sites[0].page_size = PAGE
+    capture = bench.begin(4, ticket=1).probe(**operands).capture()
+    ids = capture.tensors["block_ids"].tensor
+    assert (sorted(ids.tolist()), capture.omissions) == (kept, [])
+    assert same_bits(capture.tensors["cache"].tensor, operands["cache"][ids])
+
+
 def test_when_pages_do_not_fit_those_that_explain_the_fault_do(new_bench):
     operands = decode()
     operands["cache"][5, 1, 9] = torch.nan  # in the bad request's oldest page

@@ -18,7 +18,7 @@ def test_an_operand_on_another_device_is_left_out(new_bench, caplog, name):
     ops._warn_of_foreign_operands.cache_clear()
     for site in range(2):  # not through the dispatcher, which runs no op on a meta tensor
         call = [site, layout.TOKENS, 0, 0, 0]
-        ops._probe(buffers.ledger, buffers.arena, tensors, codes, call, buffers.kernels)
+        ops.watch(buffers.ledger, buffers.arena, tensors, codes, call, buffers.kernels)
     assert bench.hits() == [(0, [2], layout.BAD_OUTPUT)]
     assert list(bench.capture().tensors) == ["output"]
     assert caplog.text.count(f"has an operand on {other}") == 1

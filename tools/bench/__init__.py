@@ -7,7 +7,18 @@ from multiprocessing.connection import Connection
 
 from bench.figures import Row
 
-GROUPS = ("attach", "scan", "engine", "stall", "audit", "replay", "compiler", "gpu", "designs")
+GROUPS = (
+    "attach",
+    "scan",
+    "engine",
+    "stall",
+    "audit",
+    "replay",
+    "compiler",
+    "launches",
+    "gpu",
+    "designs",
+)
 
 
 def send_rows(group: str, sender: "Connection[Row, Row]") -> None:

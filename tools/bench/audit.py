@@ -31,7 +31,7 @@ def cost(name: str, call: calls.Call, seconds: float = 10) -> Row:
         with calls.tracing([call.site], None, **_BACK_TO_BACK) as tracer:
             auditor, deadline = tracer.background.healthy.auditor, time.time() + _PATIENCE_SECONDS
             assert auditor is not None
-            tracer._buffers.arena[: 8 << 20].zero_()  # takes the page faults now
+            tracer.buffers.arena[: 8 << 20].zero_()  # takes the page faults now
             before = _other_threads()
             steps = serve(
                 tracer, call, lambda _: auditor.figures.audits >= _AUDITS or time.time() > deadline

@@ -3,8 +3,10 @@
 It is a process of its own, since Triton chooses between compiler and interpreter at import.
 """
 
+import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,9 +21,13 @@ from bench import sass, variants
 from bench.figures import Row, figure
 from nanprobe.device import kernels, layout
 
+_SCANNING = {"probe": "the probe", "scan": "the scan of a table"}
+
 
 def rows() -> Iterator[Row]:
-    for target, found in describe("sm_90", "sm_100").items():
+    compiled = describe("sm_90", "sm_100")
+    for target, (name, title) in itertools.product(compiled, _SCANNING.items()):
+        found = compiled[target][name]
         beside = {
             "registers": figure([found["registers"]]),
             "16-byte loads in flight in a thread": figure([found["loads_in_flight"]]),
@@ -30,7 +36,7 @@ def rows() -> Iterator[Row]:
             "atomics": figure([found["atomics"]]),
             "compiles in": figure([found["seconds"]], "s"),
         }
-        label = f"Spills on the healthy path for {target}"
+        label = f"Spills on the healthy path of {title}, for {target}"
         yield Row(label, figure([found["spills"]]), 0, beside=beside)
 
 
@@ -47,12 +53,25 @@ def _compile(target: str) -> dict[str, Any]:
     with variants.watch(target) as watched:
         kernels.begin(ledger, [0] * (4 + layout.SPACES))
         kernels.probe(ledger, ledger, [], [], [0])
-    started = time.perf_counter()
-    _, probe = (compiled.asm for kernel in watched for compiled in kernel.compile())
-    figures: dict[str, Any] = {"seconds": time.perf_counter() - started}
-    if "cubin" in probe:
-        return figures | asdict(sass.read(probe["cubin"]))
-    return figures | {"wide_loads": probe["amdgcn"].count("load_dwordx4")}
+        kernels.scan_held(ledger, ledger, ledger, [1] * 4)
+    figures = {}
+    for name, kernel in watched.items():
+        started = time.perf_counter()
+        (code,) = (compiled.asm for compiled in kernel.compile())
+        found: dict[str, Any] = {"seconds": time.perf_counter() - started}
+        if "cubin" not in code:
+            found["wide_loads"] = code["amdgcn"].count("load_dwordx4")
+        elif name in _SCANNING:
+            found |= asdict(sass.read(code["cubin"]))
+        else:
+            found |= sass.resources(code["cubin"])
+        if "ptx" in code:
+            first = re.search(
+                r"griddepcontrol\.wait|\.global\.", code["ptx"].partition(".entry")[2]
+            )
+            found["waits_first"] = bool(first and "wait" in first[0])
+        figures[name] = found
+    return figures
 
 
 if __name__ == "__main__":

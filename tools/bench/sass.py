@@ -31,15 +31,22 @@ class Listing:
     atomics: int
 
 
-def read(cubin: bytes) -> Listing:
+def resources(cubin: bytes) -> dict[str, int]:
+    usage = dict(re.findall(r"\b(REG|STACK):(\d+)", _dump(cubin, "-res-usage")))
+    return {"registers": int(usage["REG"]), "stack_bytes": int(usage["STACK"])}
+
+
+def _dump(cubin: bytes, what: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, what, file.name]
         tools = {"NVDISASM_PATH": triton.knobs.nvidia.nvdisasm.path.rpartition("/")[0]}
-        text = subprocess.check_output(command, text=True, env=tools, stderr=subprocess.DEVNULL)
-    usage = dict(re.findall(r"\b(REG|STACK):(\d+)", text))
-    code = _Code(text)
+        return subprocess.check_output(command, text=True, env=tools, stderr=subprocess.DEVNULL)
+
+
+def read(cubin: bytes) -> Listing:
+    code = _Code(_dump(cubin, "-sass"))
     # The first scan in the listing is the flat one. Of its two loops, one has no inner loop.
     loads = [at for at, name in enumerate(code.names) if name.startswith(_WIDE_LOAD)]
     loop = min((code.path(at, at.__eq__) for at in loads[:16]), key=len)
@@ -48,8 +55,7 @@ def read(cubin: bytes) -> Listing:
     path = [*before, *loop, *peak, *code.path(code.next[peak[-1]][0], code.exits.__contains__)]
     in_flight = code.count(loop, _WIDE_LOAD)
     return Listing(
-        registers=int(usage["REG"]),
-        stack_bytes=int(usage["STACK"]),
+        **resources(cubin),
         loads_in_flight=in_flight,
         instructions_per_load=len(loop) / in_flight,
         instructions_before_load=len(before),

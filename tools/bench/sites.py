@@ -1,6 +1,10 @@
 """The plugin's sites without vLLM, and the shapes of one of Kimi-K2.6's eight ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import torch
+from torch import Tensor
 
 from nanprobe.device import layout
 from nanprobe.device.operands import OperandTable
@@ -14,6 +18,7 @@ from nanprobe.tracer.site import Site
 LATENT, ROTARY, NOPE, VALUE, PAGE = 512, 64, 128, 128, 64
 SOFTMAX_SCALE = (NOPE + ROTARY) ** -0.5
 ROW_CAPACITIES = [8192, 8192, 256, 0]  # of a server whose steps hold 8,192 tokens and 256 requests
+SCANNED = ("output", "shared_output", "input", "q", "kv_c", "k_pe")  # of `decode_operands`
 
 _DENSE = OperandTable(
     [
@@ -48,6 +53,28 @@ def decode(layer: int = 0) -> Site:
     }
     name = f"layers.{layer}.attn.decode"
     return Site(name, MLA_DECODE, "FLASHINFER_MLA", scalars=scalars, page_size=PAGE)
+
+
+def decode_operands(
+    shapes: Shapes, batch: int, ones: Callable[..., Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The operands of one layer's attention and MoE. `ones` makes a tensor from its sizes."""
+    cache = ones(batch + 1, PAGE, LATENT + ROTARY)
+    starts = torch.arange(batch + 1, dtype=torch.int32, device=cache.device)
+    attention = {
+        "output": ones(batch, shapes.heads, LATENT),
+        "q": ones(batch, shapes.heads, NOPE + ROTARY),
+        "kv_c": ones(batch, LATENT),
+        "k_pe": ones(batch, shapes.query_latent + LATENT + ROTARY)[:, None, -ROTARY:],
+        "query": ones(batch, shapes.heads, LATENT + ROTARY),
+        "null_block": cache[:1],
+        "kv_cache": cache,
+        "block_table": starts[1:, None],
+        "seq_lens": torch.full_like(starts[1:], PAGE),
+        "query_start_loc": starts,
+    }
+    moe = {name: ones(batch, shapes.hidden) for name in ("output", "shared_output", "input")}
+    return attention, moe | {"router_logits": ones(batch, shapes.experts)}
 
 
 def prefill(layer: int = 0) -> Site:

@@ -11,7 +11,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from nanprobe.device import cpu, kernels
+from nanprobe.device import kernels, layout, ops
+from nanprobe.device.kernels.launcher import Launcher, options_for
 from nanprobe.device.link import HostLink
 from nanprobe.device.selftest import self_test
 
@@ -23,10 +24,11 @@ TARGETS = {
 
 
 class Variants:
-    """Stands in a kernel's place, and notes the specialisation key of each launch."""
+    """Stands in a launcher's place, and notes the specialisation key of each launch."""
 
-    def __init__(self, kernel: Any, target: str) -> None:
-        self._target = TARGETS[target]
+    def __init__(self, launcher: Launcher, target: str) -> None:
+        self._target, kernel = TARGETS[target], launcher.kernel
+        self._options = options_for(self._target, launcher.registers)
         self._kernel = triton.JITFunction(kernel.fn) if kernels.INTERPRETED else kernel
         self._backend = make_backend(self._target)
         signature, parameters = self._kernel.signature, self._kernel.params
@@ -34,14 +36,12 @@ class Variants:
         self.by_key: dict[str, Any] = {}
         self.grids: list[tuple[int, ...]] = []
 
-    def __getitem__(self, grid: tuple[int, ...]) -> Any:
-        def launch(*arguments: Any, **options: Any) -> None:
-            given = options if self._target.backend == "cuda" else {}
-            bound = self._bind(*arguments, **given)
-            self.by_key.setdefault(repr(bound[1:]), (given, *bound))
-            self.grids.append(grid)
-
-        return launch
+    def __call__(self, grid: tuple[int, ...], *arguments: Any) -> None:
+        options = self._options
+        constants = options.get("launch_pdl", False), layout.FINGERPRINT
+        bound = self._bind(*arguments, *constants, **options)
+        self.by_key.setdefault(repr(bound[1:]), (options, *bound))
+        self.grids.append(grid)
 
     def compile(self) -> Iterator[Any]:
         """Needs no GPU, but a process without TRITON_INTERPRET."""
@@ -52,28 +52,29 @@ class Variants:
 
 
 @contextlib.contextmanager
-def watch(target: str) -> Iterator[tuple[Variants, Variants]]:
-    """The variants of `begin` and of `probe` that are selected inside the block. None runs."""
-    begin = Variants(vars(kernels)["begin_kernel"], target)
-    probe = Variants(vars(kernels)["probe_kernel"], target)
-    with mock.patch.multiple(kernels, begin_kernel=begin, probe_kernel=probe):
-        yield begin, probe
-
-
-@contextlib.contextmanager
-def shadow(target: str) -> Iterator[tuple[Variants, Variants]]:
-    """As `watch`, for the launches that a GPU would get in place of the CPU implementation's."""
-
-    def both(name: str) -> Any:
-        real = getattr(cpu, name)
-        return lambda *arguments: (getattr(kernels, name)(*arguments), real(*arguments))
-
-    with watch(target) as seen, mock.patch.multiple(cpu, begin=both("begin"), probe=both("probe")):
+def watch(target: str) -> Iterator[dict[str, Variants]]:
+    """The variants of each kernel that are selected inside the block. None runs."""
+    seen = {name: Variants(each, target) for name, each in kernels.LAUNCHERS.items()}
+    with mock.patch.object(kernels, "LAUNCHERS", seen):
         yield seen
 
 
-def warmed(target: str) -> list[set[str]]:
+@contextlib.contextmanager
+def shadow(target: str) -> Iterator[dict[str, Variants]]:
+    """As `watch`, for the launches that a GPU would get in place of the CPU implementation's."""
+    launch = ops._launch
+
+    def both(name: str, *arguments: Any) -> None:
+        getattr(kernels, name)(*arguments[:-1])
+        launch(name, *arguments)
+
+    with watch(target) as seen, mock.patch.object(ops, "_launch", both):
+        yield seen
+
+
+def warmed(target: str) -> dict[str, set[str]]:
     """The keys that a tracer compiles as it starts."""
     with shadow(target) as seen:
-        self_test(HostLink(torch.device("cpu")), "torch")
-    return [set(each.by_key) for each in seen]
+        for holds in (False, True):
+            self_test(HostLink(torch.device("cpu")), "torch", holds=holds)
+    return {name: set(each.by_key) for name, each in seen.items()}

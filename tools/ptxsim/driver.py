@@ -49,6 +49,11 @@ class Handle:
             kernel._init_handles()
 
 
+def idle_handle() -> int:
+    """Stands for a kernel whose launch ends where the driver would begin."""
+    return int(ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value or 0)
+
+
 @contextlib.contextmanager
 def active(capability: int) -> Iterator[None]:
     """Only for a launch, since the process's other kernels may be interpreted."""

@@ -1,8 +1,9 @@
 """A Triton kernel that is launched as usual, and runs on the simulator."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,13 +23,14 @@ class Simulated:
     def __init__(self, kernel: Any, capability: int = 90) -> None:
         self.readable: Sequence[torch.Tensor] = ()
         self.launches = 0
+        self.instructions = 0  # of the latest launch's busiest warp
         self._capability = capability
-        self._function = triton.JITFunction(kernel.fn, **getattr(kernel, "kwargs", {}))
+        self.function = triton.JITFunction(kernel.fn, **getattr(kernel, "kwargs", {}))
         self._handles: list[driver.Handle] = []
         self._queued: list[tuple[Code, Launch]] = []
         with driver.active(capability):
-            self._function.device_caches[0]  # creates the binder, and with it `compile`
-        self._function.compile = self._compile
+            self.function.device_caches[0]  # creates the binder, and with it `compile`
+        self.function.compile = self._compile
 
     @property
     def variants(self) -> int:
@@ -38,14 +40,20 @@ class Simulated:
         return functools.partial(self._launch, grid)
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        with self.running(arguments):
+            self.function[grid](*arguments, **options)
+
+    @contextlib.contextmanager
+    def running(self, arguments: Iterable[Any]) -> Iterator[None]:
+        """Runs whatever launch of `function` the block makes with these arguments."""
         with driver.active(self._capability):
-            self._function[grid](*arguments, **options)
+            yield
         tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
         regions = [*_regions(tensors, True), *_regions(self.readable, False)]
         # Not in the launcher's callback, which could raise nothing.
         while self._queued:
             self.launches += 1
-            runner.run(*self._queued.pop(), regions, seed=self.launches)
+            self.instructions = runner.run(*self._queued.pop(), regions, seed=self.launches)
 
     def _compile(self, source: Any, target: Any, options: dict[str, Any]) -> Any:
         kernel = compile_kernel(source, target, options)

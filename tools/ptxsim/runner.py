@@ -57,8 +57,11 @@ class _Fault(ctypes.Structure):
     )
 
 
-def run(code: Code, launch: Launch, regions: Sequence[Region], seed: int) -> None:
-    """Raises at the first fault. The seed decides the order of programs and of warps."""
+def run(code: Code, launch: Launch, regions: Sequence[Region], seed: int) -> int:
+    """Returns the busiest warp's instructions, or raises at the first fault.
+
+    The seed decides the order of programs and of warps.
+    """
     arguments = dict(zip(code.parameters, launch.arguments, strict=True))
     values = [arguments[each] if isinstance(each, str) else each for each in code.constants]
     constants = np.repeat(np.array(values, np.uint64), _LANES)
@@ -66,14 +69,15 @@ def run(code: Code, launch: Launch, regions: Sequence[Region], seed: int) -> Non
     addresses = (each.ctypes.data for each in (code.instructions, constants, table))
     shape = launch.grid, launch.threads // _LANES, launch.shared_bytes
     described = _Launch(*addresses, len(table), code.registers, *shape, seed, MOST_STEPS)
-    fault = _Fault()
-    _machine().simulate(ctypes.byref(described), ctypes.byref(fault))
+    fault, steps = _Fault(), c_uint64()
+    _machine().simulate(*map(ctypes.byref, (described, fault, steps)))
     if fault.what:
         lines = " and ".join(code.lines[at] for at in (fault.at, fault.other) if at >= 0)
         address = f", address {fault.address:#x}" if fault.address else ""
         raise KernelFaultError(
             f"{code.name}: {fault.what.decode()} at {lines} (program {fault.program}{address})"
         )
+    return steps.value
 
 
 @functools.cache

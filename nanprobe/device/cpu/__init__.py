@@ -10,11 +10,12 @@ from nanprobe.device import layout
 from nanprobe.device.cpu.capture import capture
 from nanprobe.device.cpu.scan import peak
 from nanprobe.device.cpu.states import scan_states_after, scan_states_before
+from nanprobe.device.cpu.table import read_table
 from nanprobe.device.launch import Launch, arrange, choose_scans, split_map, with_rows
 from nanprobe.device.operands import field
 from nanprobe.numerics.formats import DTYPES, FLOATS, magnitudes
 
-__all__ = ["begin", "probe", "scan_states_after", "scan_states_before"]
+__all__ = ["begin", "probe", "scan_held", "scan_states_after", "scan_states_before"]
 
 _DTYPE_WORDS = {dtype: index << 32 for index, dtype in enumerate(DTYPES)}
 
@@ -64,9 +65,17 @@ def probe(
         for row, flags in _bad_rows(tensor, code):
             opened = _mark(book, call, row, flags, rows)
             if opened == 1 and _take_arena(book, call[layout.SITE]):
-                capture(book, arena, arrange(tensors, codes), call, which, row, live, layout.ALL)
+                launch = arrange(tensors, codes)
+                capture(book, arena, launch, call, which, row, live, layout.BAD_REQUESTS)
     if words[layout.TICKET] > words[layout.SPENT]:
         _redeem(book, arena, arrange(tensors, codes), call, live)
+
+
+def scan_held(
+    ledger: torch.Tensor, arena: torch.Tensor, table: torch.Tensor, sizes: Sequence[int]
+) -> None:
+    for tensors, codes, call in read_table(table, sizes[0]):
+        probe(ledger, arena, tensors, codes, call)
 
 
 def _gathered(slots: torch.Tensor, places: torch.Tensor) -> torch.Tensor:

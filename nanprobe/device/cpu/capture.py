@@ -47,6 +47,10 @@ def capture(
     by_keep = dict(zip(keeps, launch.tensors, strict=True))
     focus = _focus(by_keep, launch, which, row)
     pages = _Pages(by_keep, call[layout.PAGE_SIZE])
+    if scope == layout.BAD_REQUESTS and pages.present and layout.QUERY_STARTS in by_keep:
+        pages.spared = _healthy_requests(
+            launch, by_keep[layout.QUERY_STARTS], len(by_keep[layout.TABLE])
+        )
     dense = [position for position, keep in enumerate(keeps) if keep != layout.PAGES]
 
     def extents(scope: int) -> dict[int, _Extent]:
@@ -56,8 +60,8 @@ def capture(
         return sum(_aligned(extent.data.nbytes) for extent in extents(scope).values())
 
     room = arena.nbytes - layout.HEADER_BYTES
-    if scope != layout.ALL or dense_bytes(scope) + pages.bytes_for(-1) > room:
-        scope = layout.ONE_REQUEST
+    if scope == layout.ONE_REQUEST or dense_bytes(scope) + pages.bytes_for(-1) > room:
+        scope, pages.spared = layout.ONE_REQUEST, set()
         if dense_bytes(scope) + min(pages.bytes_for(focus.request), room // 2) > room:
             scope = layout.ONE_HEAD
 
@@ -71,7 +75,7 @@ def capture(
             _store(space, used, data)
             used += _aligned(data.nbytes)
 
-    request = -1 if scope == layout.ALL else focus.request
+    request = -1 if scope < layout.ONE_REQUEST else focus.request
     if pages.present:
         mapped = int(book[layout.MAPPED_BLOCKS]) * call[layout.PAGES_PER_BLOCK]
         pages_at, used = pages.copy(arena, request, used, mapped)
@@ -100,6 +104,17 @@ def _focus(by_keep: dict[int, torch.Tensor], launch: Launch, which: int, row: in
     return _Focus(request, queries, keys, row, head, heads)
 
 
+def _healthy_requests(launch: Launch, starts: torch.Tensor, count: int) -> set[int]:
+    bounds = [max(each, 0) for each in starts.tolist()] + [0] * (count + 1)
+    healthy = set(range(count))
+    for tensor, code in zip(launch.tensors[: launch.scans], launch.codes, strict=False):
+        if (rule := field(code, layout.RULE_SHIFT)) != layout.HAZARD:
+            damage = non_finite(tensor, allow_mask=rule != layout.FINITE)
+            is_bad = damage.reshape(len(tensor), -1).any(1).tolist()
+            healthy = {at for at in healthy if not any(is_bad[bounds[at] : bounds[at + 1]])}
+    return healthy
+
+
 def _extent(tensor: torch.Tensor, code: int, focus: _Focus, scope: int) -> _Extent:
     keep = field(code, layout.KEEP_SHIFT)
     if field(code, layout.RULE_SHIFT) == layout.HAZARD:
@@ -107,7 +122,7 @@ def _extent(tensor: torch.Tensor, code: int, focus: _Focus, scope: int) -> _Exte
     start, stop = focus.keys if keep == layout.KEYS else focus.queries
     if keep != layout.KEYS and scope == layout.ONE_HEAD and focus.request < 0:
         start, stop = focus.row, focus.row + 1
-    if scope == layout.ALL or keep <= layout.WHOLE:
+    if scope < layout.ONE_REQUEST or keep <= layout.WHOLE:
         start, stop = 0, len(tensor)
     start = min(max(start, 0), len(tensor))
     stop = min(max(stop, start), len(tensor))
@@ -122,6 +137,7 @@ def _extent(tensor: torch.Tensor, code: int, focus: _Focus, scope: int) -> _Exte
 class _Pages:
     def __init__(self, by_keep: dict[int, torch.Tensor], page_size: int) -> None:
         self.present = page_size > 0 and {layout.PAGES, layout.TABLE, layout.LENGTHS} <= {*by_keep}
+        self.spared: set[int] = set()  # requests of which only the newest page is kept
         if self.present:
             self._cache, self._page_size = by_keep[layout.PAGES], page_size
             self._table, self._lengths = by_keep[layout.TABLE], by_keep[layout.LENGTHS]
@@ -164,7 +180,8 @@ class _Pages:
         rows = slice(None) if request < 0 else slice(request, request + 1)
         pairs = zip(self._table[rows], self._lengths[rows].tolist(), strict=False)
         pages = (row[: -(-max(length, 0) // self._page_size)] for row, length in pairs)
-        return [[0], *(each.tolist()[::-1] for each in pages)]
+        lists = (each.tolist()[::-1] for each in pages)
+        return [[0], *(each[:1] if at in self.spared else each for at, each in enumerate(lists))]
 
 
 def _runs(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,17 +1,18 @@
-"""The cold path: one program copies the operands into the arena.
+"""The cold path: one program plans a copy of the operands, and one or many carry it out.
 
-It needs no grid barrier, because the operands do not change while the probe runs. It trusts no
-index: whatever it reads from an operand is clamped before it is used.
+It trusts no index: whatever it reads from an operand is clamped before it is used.
 """
 
 import triton
 import triton.language as tl
 
 from nanprobe.device import layout
-from nanprobe.device.kernels.copy import aligned, copy_mapped, copy_rows
-from nanprobe.device.kernels.pages import copy_pages, pages_bytes
+from nanprobe.device.kernels.copy import aligned, copy_mapped, copy_part
+from nanprobe.device.kernels.pages import copy_pages, pages_bytes, pages_wanted, plan_pages
 from nanprobe.device.kernels.scan import peak
+from nanprobe.device.kernels.shares import live_rows, rows_in_space
 from nanprobe.device.kernels.words import (
+    HEAD_WORDS,
     View,
     clamp,
     columns_of,
@@ -19,6 +20,7 @@ from nanprobe.device.kernels.words import (
     has,
     index_at,
     integer,
+    loaded,
     span_from,
     stored_view,
     stride_bytes,
@@ -28,49 +30,37 @@ from nanprobe.device.kernels.words import (
 _HEADER_LANES = tl.constexpr(triton.next_power_of_2(layout.OUTCOME))
 
 
-@triton.jit
-def capture(
-    ledger: tl.tensor,
-    arena: tl.tensor,
-    call: tl.tuple,
-    operands: tl.tuple,
-    which: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    scope: tl.tensor,
-) -> None:
-    """`scope` is the widest that is wanted. It narrows until the operands fit."""
-    for index in tl.static_range(tl.constexpr(layout.CALL_WORDS)):
-        tl.store(arena + index, call[index])
-    for index in tl.static_range(tl.constexpr(layout.MAX_OPERANDS * layout.OPERAND_WORDS)):
-        tl.store(arena + layout.OPERANDS_AT + index, operands[index])
-    tl.debug_barrier()  # one thread stored those words, and all of them read from here on
-    _copy_operands(ledger, arena, which, row, live, scope)
-
-
 @triton.jit(noinline=True)
-def _copy_operands(
+def plan_copy(
     ledger: tl.tensor,
     arena: tl.tensor,
+    launch: tl.tensor,
     which: tl.tensor,
     row: tl.tensor,
-    live: tl.tensor,
     scope: tl.tensor,
 ) -> None:
+    """Write the arena's header from the tagged words at `launch`, centred on one operand's row.
+
+    `scope` is the widest that is wanted. It narrows until the operands fit.
+    """
     words = tl.arange(0, _HEADER_LANES)
-    tagged = tl.load(arena + words, mask=words < layout.OUTCOME)
+    tagged = tl.load(launch + words, mask=words < layout.OUTCOME)
     tl.debug_barrier()
     tl.store(arena + words, untag(tagged), mask=words < layout.OUTCOME)
     tl.debug_barrier()
 
     budget = tl.load(arena + layout.BUDGET)
     focus = _focus(arena, stored_view(arena, which), row)
-    room = budget - layout.HEADER_BYTES
-    everything = _dense_bytes(arena, focus, scope) + pages_bytes(arena, integer(-1))
-    if (scope != layout.ALL) | (everything > room):
-        scope = integer(layout.ONE_REQUEST)
+    room, request, wanted = budget - layout.HEADER_BYTES, integer(-1), integer(0)
+    if scope < layout.ONE_REQUEST:
+        wanted = pages_wanted(arena, request, scope)
+        if _dense_bytes(arena, focus, scope) + pages_bytes(arena, wanted) > room:
+            scope = integer(layout.ONE_REQUEST)
+    if scope == layout.ONE_REQUEST:
+        request = focus[0]
+        wanted = pages_wanted(arena, request, scope)
         # Dropping heads saves no pages, so it is not worth it for their sake.
-        pages = tl.minimum(pages_bytes(arena, focus[0]), room // 2)
+        pages = tl.minimum(pages_bytes(arena, wanted), room // 2)
         if _dense_bytes(arena, focus, scope) + pages > room:
             scope = integer(layout.ONE_HEAD)
 
@@ -79,29 +69,44 @@ def _copy_operands(
     while position > 0:  # backwards: the small index tensors come last and matter most
         position -= 1
         view = stored_view(arena, position)
-        start, stop, head, runs, run = _extent(view, focus, scope)
+        start, stop, head = _extent(view, focus, scope)
+        runs, run = _runs(view, start, stop, head)
         fits = (field(view, layout.KEEP_SHIFT) != layout.PAGES) & (used + runs * run <= budget)
         kept = arena + layout.KEPT + position * layout.KEPT_WORDS
         tl.store(kept + layout.KEPT_AT, tl.where(fits, used, 0))
         tl.store(kept + layout.KEPT_START, start)
         tl.store(kept + layout.KEPT_STOP, stop)
         tl.store(kept + layout.KEPT_HEAD, head)
-        if fits & has(view, layout.MAPPED):
-            copy_mapped(arena.to(tl.int64) + used, view, start, stop)
-            used += aligned(runs * run)
-        elif fits:
-            source = view[layout.ADDRESS] + start * stride_bytes(view, 0)
-            source += tl.maximum(head, 0) * stride_bytes(view, 1)
-            copy_rows(arena.to(tl.int64) + used, source, runs, stride_bytes(view, 0), run)
-            used += aligned(runs * run)
+        used += tl.where(fits, aligned(runs * run), 0)
 
-    request = tl.where(scope == layout.ALL, -1, focus[0])
-    tl.store(arena + layout.OUT_USED, copy_pages(ledger, arena, request, used))
-    tl.store(arena + layout.OUT_LIVE, live)
+    call = loaded(arena, HEAD_WORDS, False)
+    tl.store(arena + layout.OUT_USED, plan_pages(ledger, arena, request, scope, wanted, used))
+    tl.store(arena + layout.OUT_LIVE, live_rows(rows_in_space(ledger, call), call))
     tl.store(arena + layout.OUT_SCOPE, scope)
     tl.store(arena + layout.OUT_REQUEST, request)
     tl.store(arena + layout.OUT_STEP, tl.load(ledger + layout.STEP))
     tl.store(arena + layout.OUT_GENERATION, tl.load(ledger + layout.ARMED))
+
+
+@triton.jit(noinline=True)
+def copy_planned(arena: tl.tensor, part: tl.tensor, parts: tl.tensor) -> None:
+    """Copy this program's part of what the arena's header lists."""
+    position = tl.load(arena + layout.COUNT)
+    while position > 0:
+        position -= 1
+        view = stored_view(arena, position)
+        kept = arena + layout.KEPT + position * layout.KEPT_WORDS
+        at, start, stop, head = loaded(kept, tl.constexpr(layout.KEPT_WORDS), False)
+        target = arena.to(tl.int64) + at
+        if (at != 0) & (field(view, layout.KEEP_SHIFT) == layout.PAGES):
+            copy_pages(arena, target, view, part, parts)
+        elif (at != 0) & has(view, layout.MAPPED):
+            copy_mapped(target, view, start, stop, part, parts)
+        elif at != 0:
+            source = view[layout.ADDRESS] + start * stride_bytes(view, 0)
+            source += tl.maximum(head, 0) * stride_bytes(view, 1)
+            runs, run = _runs(view, start, stop, head)
+            copy_part(target, source, runs, stride_bytes(view, 0), run, part, parts)
 
 
 @triton.jit
@@ -140,7 +145,7 @@ def _focus(arena: tl.tensor, bad: View, row: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _extent(view: View, focus: tl.tuple, scope: tl.tensor) -> tl.tuple:
-    """The rows and the head (or -1) to keep, and as how many runs of how many bytes."""
+    """The rows and the head (or -1) to keep."""
     request, start, stop, key_start, key_stop, row, head, heads = focus
     keep = field(view, layout.KEEP_SHIFT)
     rows = view[layout.SIZES]
@@ -148,7 +153,7 @@ def _extent(view: View, focus: tl.tuple, scope: tl.tensor) -> tl.tuple:
         start, stop = key_start, key_stop
     elif (scope == layout.ONE_HEAD) & (request < 0):
         start, stop = row, row + 1
-    if (scope == layout.ALL) | (keep <= layout.WHOLE):
+    if (scope < layout.ONE_REQUEST) | (keep <= layout.WHOLE):
         start, stop = integer(0), rows
     # A hazard is part of another operand, and its gaps may span half of the cache.
     rows = tl.where(field(view, layout.RULE_SHIFT) == layout.HAZARD, 0, rows)
@@ -156,13 +161,20 @@ def _extent(view: View, focus: tl.tuple, scope: tl.tensor) -> tl.tuple:
     stop = clamp(stop, start, rows)
     if (scope == layout.ONE_HEAD) & (keep >= layout.HEADS):
         head = head * view[layout.SIZES + 1] // heads  # grouped queries share a key head
-        runs, run = stop - start, span_from(view, 2)
     else:
-        # The gaps are copied too: a kernel that ignores a stride reads them.
         head = integer(-1)
+    return start, stop, head
+
+
+@triton.jit
+def _runs(view: View, start: tl.tensor, stop: tl.tensor, head: tl.tensor) -> tl.tuple:
+    """As how many runs of how many bytes an extent is kept."""
+    if head >= 0:
+        runs, run = stop - start, span_from(view, 2)
+    else:  # The gaps are copied too: a kernel that ignores a stride reads them.
         runs = ((stop > start) & (columns_of(view) > 0)).to(tl.int64)
         run = (stop - start - 1) * stride_bytes(view, 0) + span_from(view, 1)
-    return start, stop, head, runs, run
+    return runs, run
 
 
 @triton.jit
@@ -172,7 +184,8 @@ def _dense_bytes(arena: tl.tensor, focus: tl.tuple, scope: tl.tensor) -> tl.tens
     while position > 0:
         position -= 1
         view = stored_view(arena, position)
-        extent = _extent(view, focus, scope)
+        start, stop, head = _extent(view, focus, scope)
+        runs, run = _runs(view, start, stop, head)
         if field(view, layout.KEEP_SHIFT) != layout.PAGES:
-            total += aligned(extent[3] * extent[4])
+            total += aligned(runs * run)
     return total

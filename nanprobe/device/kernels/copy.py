@@ -39,17 +39,47 @@ def copy_rows(
 
 
 @triton.jit
-def copy_mapped(target: tl.tensor, view: View, start: tl.tensor, stop: tl.tensor) -> None:
-    """Gather rows `start` to `stop` of a mapped operand."""
-    size, vector = stride_bytes(view, 1), start * view[layout.SIZES + 1]
-    while vector < stop * view[layout.SIZES + 1]:
-        slot = slot_of(view, vector)
+def copy_part(
+    target: tl.tensor,
+    source: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    run: tl.tensor,
+    part: tl.tensor,
+    parts: tl.tensor,
+) -> None:
+    """One program's part of `copy_rows`: some of the rows, or a stretch of the only one."""
+    if rows == 1:
+        size = tl.cdiv(run, parts * TILE_BYTES) * TILE_BYTES
+        target, source = target + part * size, source + part * size
+        run = tl.minimum(size, run - part * size)
+    else:
+        count = tl.cdiv(rows, parts)
+        target, source = target + part * count * run, source + part * count * stride
+        rows = tl.minimum(count, rows - part * count)
+    if (rows > 0) & (run > 0):
+        copy_rows(target, source, rows, stride, run)
+
+
+@triton.jit
+def copy_mapped(
+    target: tl.tensor,
+    view: View,
+    start: tl.tensor,
+    stop: tl.tensor,
+    part: tl.tensor,
+    parts: tl.tensor,
+) -> None:
+    """Gather one program's part of rows `start` to `stop` of a mapped operand."""
+    size, choices = stride_bytes(view, 1), view[layout.SIZES + 1]
+    while part < (stop - start) * choices:
+        slot = slot_of(view, start * choices + part)
         if slot >= 0:
-            copy_rows(target, view[layout.ADDRESS] + slot * size, integer(1), size, size)
+            source = view[layout.ADDRESS] + slot * size
+            copy_rows(target + part * size, source, integer(1), size, size)
         else:
-            _clear(target, size)
-        target += size
-        vector += 1
+            _clear(target + part * size, size)
+        part += parts
 
 
 @triton.jit

@@ -11,9 +11,8 @@ from nanprobe.device import layout
 from nanprobe.device.kernels.words import View, columns_of, field, has, integer, slot_of
 
 # Each of a program's 128 threads has eight 16-byte loads in flight.
-_LOADS, _LOAD_WORDS = tl.constexpr(8), tl.constexpr(512)
-TILE_BYTES = tl.constexpr(8 * 512 * 4)
-GATHERED = tl.constexpr(256)
+_LOADS, _LOAD_WORDS = tl.constexpr(8), tl.constexpr(layout.TILE_BYTES // 8 // 4)
+TILE_BYTES, GATHERED = tl.constexpr(layout.TILE_BYTES), tl.constexpr(layout.GATHERED)
 
 
 @triton.jit(noinline=True)
@@ -55,19 +54,6 @@ def peak(view: View, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
             best = tl.maximum(best, _gathered_peak(view, index, count))
         at += count
     return best
-
-
-@triton.jit
-def is_empty(view: View, row: tl.tensor) -> tl.tensor:
-    """Whether a row is all -inf. Looks ever further, since most rows answer at once."""
-    at = row * columns_of(view)
-    stop = at + columns_of(view)
-    best, reach = integer(0), integer(_LOADS * _LOAD_WORDS)
-    while (best == 0) & (at < stop):
-        best = peak(view, at, tl.minimum(at + reach, stop))
-        at += reach
-        reach *= 2
-    return best == 0
 
 
 @triton.jit

@@ -13,13 +13,25 @@ import triton.language as tl
 
 from nanprobe.device import layout
 
-TAG = tl.constexpr(1 << 62 | 1)
 View: TypeAlias = tl.tuple
+Head: TypeAlias = tl.tuple  # a launch's first words, untagged: all that the ledger needs of it
+HEAD_WORDS = tl.constexpr(layout.EXPECTS_POISON + 1)
 
 
 @triton.jit
 def untag(word: tl.tensor) -> tl.tensor:
-    return (word ^ TAG) >> 1
+    return (word ^ layout.TAG) >> 1
+
+
+@triton.jit
+def await_predecessor(overlaps: tl.constexpr) -> None:
+    """With programmatic dependent launch, every program must call this before any access.
+
+    The next kernel may then start too. Its own wait lasts until this one has ended.
+    """
+    if overlaps:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -41,6 +53,14 @@ def select(words: tl.tuple, size: tl.constexpr, which: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def head_of(call: tl.tuple, zero: tl.tensor) -> Head:
+    head: Head = ()
+    for index in tl.static_range(HEAD_WORDS):
+        head = head + (untag(call[index] + zero),)  # noqa: RUF005
+    return head
+
+
+@triton.jit
 def scanned_view(operands: tl.tuple, which: tl.tensor) -> View:
     """A word that goes unused costs nothing, so take a view where it is needed, and not before."""
     return select(operands, tl.constexpr(layout.OPERAND_WORDS), which)
@@ -50,10 +70,16 @@ def scanned_view(operands: tl.tuple, which: tl.tensor) -> View:
 def stored_view(arena: tl.tensor, position: tl.tensor) -> View:
     """Any operand's view, once the cold path has written the words to the arena."""
     words = arena + layout.OPERANDS_AT + position * layout.OPERAND_WORDS
-    view: View = ()
-    for index in tl.static_range(tl.constexpr(layout.OPERAND_WORDS)):
-        view = view + (tl.load(words + index),)  # noqa: RUF005
-    return view
+    return loaded(words, tl.constexpr(layout.OPERAND_WORDS), False)
+
+
+@triton.jit
+def loaded(words: tl.tensor, size: tl.constexpr, is_tagged: tl.constexpr) -> tl.tuple:
+    found: tl.tuple = ()
+    for index in tl.static_range(size):
+        word = tl.load(words + index)
+        found = found + (untag(word) if is_tagged else word,)  # noqa: RUF005
+    return found
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import nanprobe
-from tests.helpers import affected, cli_json
+from tests.helpers import affected, cli_json, launches_in
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
 DECODER = SMALL | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
@@ -115,8 +115,7 @@ def test_standard_scans_twice_a_layer(tmp_path):
     model = build()
     with nanprobe.attach(model, tmp_path), torch.profiler.profile() as profile:
         model(**PADDED)
-    launches = sum(event.name.startswith("nanprobe::") for event in profile.events())
-    assert 2 * 3 < launches <= 2 * 3 + 6
+    assert 2 * 3 < launches_in(profile) <= 2 * 3 + 6
 
 
 def test_attention_is_not_said_to_have_finite_operands_if_its_cache_was_not_read(tmp_path):

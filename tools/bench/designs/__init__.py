@@ -8,7 +8,7 @@ import torch
 
 from bench.designs.step import Sizes, Step
 from bench.figures import Row, figure, paired
-from bench.gpu.graphs import graphed, stopwatch
+from bench.gpu.graphs import graphed, holding, stopwatch
 from nanprobe.device.ledger import read_hits
 from nanprobe.device.link import HostLink
 
@@ -28,10 +28,10 @@ def on(device: torch.device, sizes: Sizes, can_overlap: bool) -> Iterator[Row]:
     for batch in sizes.batches:
         for overlaps in (True, False) if can_overlap else (False,):
             step = Step(device, sizes, batch, overlaps)
-            _check(step, step.overlapping if can_overlap else step.inline, batch)
+            _check(step, batch)
             untraced = graphed(step.untraced)
-            designs = _designs(step, can_overlap)
-            runs = {name: _begun(step, graphed(each)) for name, each in designs.items()}
+            designs = _designs(step)
+            runs = {name: _begun(step, replay) for name, replay in designs.items()}
             runs |= _other_costs(step, untraced, sizes.shapes.vocabulary, batch)
             watches = {
                 name: stopwatch(run, device) for name, run in (runs | {"": untraced}).items()
@@ -46,15 +46,13 @@ def on(device: torch.device, sizes: Sizes, can_overlap: bool) -> Iterator[Row]:
                 yield Row(f"{setting}: {name}", added, target)
 
 
-def _designs(step: Step, can_overlap: bool) -> dict[str, _Run]:
-    designs: dict[str, _Run] = {"a probe at each site": step.inline}
-    if can_overlap:
-        designs["a probe at each site, with PDL"] = step.overlapping
-    return designs | {
-        "one probe a layer": step.once_a_layer,
-        "probes on a fork that joins one kernel later": functools.partial(step.forked, True),
-        "probes on a fork that joins at the end": functools.partial(step.forked, False),
-        "operands held and scanned once, at least": step.held,
+def _designs(step: Step) -> dict[str, _Run]:
+    return {
+        "a probe at each site": graphed(step.inline),
+        "one probe a layer": graphed(step.once_a_layer),
+        "probes on a fork that joins one kernel later": graphed(lambda: step.forked(True)),
+        "probes on a fork that joins at the end": graphed(lambda: step.forked(False)),
+        "operands held and scanned together": holding(step.inline, step.buffers),
     }
 
 
@@ -85,6 +83,9 @@ def _other_costs(step: Step, untraced: _Run, vocabulary: int, batch: int) -> dic
         "a probe at each site with one NaN request": _begun(
             step, graphed(lambda: step.inline(step.spoilt))
         ),
+        "held operands with one NaN request": _begun(
+            step, holding(lambda: step.inline(step.spoilt), step.buffers)
+        ),
         "logits whose only candidate is the first": filtered(0),
         "logits whose only candidate is the last": filtered(-1),
     }
@@ -99,9 +100,11 @@ def _begun(step: Step, *runs: _Run, ticket: int = 0) -> _Run:
     return whole
 
 
-def _check(step: Step, forward: Callable[..., None], batch: int) -> None:
+def _check(step: Step, batch: int) -> None:
     """A probe that started too early, or scanned nothing, would also be fast."""
-    _begun(step, graphed(lambda: forward(step.spoilt)))()
-    hits = [(hit.site, hit.rows.tolist()) for hit in read_hits(step.buffers.ledger.cpu().numpy())]
-    if hits != [(0, [batch // 2])]:
-        raise RuntimeError(f"a NaN in row {batch // 2} of every site gave the hits {hits}")
+    forward = functools.partial(step.inline, step.spoilt)
+    for replay in (graphed(forward), holding(forward, step.buffers)):
+        _begun(step, replay)()
+        found = read_hits(step.buffers.ledger.cpu().numpy())
+        if (hits := [(hit.site, hit.rows.tolist()) for hit in found]) != [(0, [batch // 2])]:
+            raise RuntimeError(f"a NaN in row {batch // 2} of every site gave the hits {hits}")

@@ -1,13 +1,7 @@
 """The kernels of the design comparison."""
 
-import contextlib
-from unittest import mock
-
 import triton
 import triton.language as tl
-
-from nanprobe.device import kernels
-from nanprobe.device.kernels.entry import probe_kernel
 
 TILE = tl.constexpr(4096)  # of int32
 
@@ -41,24 +35,3 @@ def neighbour(
 @triton.jit
 def empty(unused: tl.tensor) -> None:
     pass
-
-
-@triton.jit
-def overlapping_probe(
-    ledger: tl.tensor,
-    arena: tl.tensor,
-    call: tl.tuple,
-    shares: tl.tuple,
-    operands: tl.tuple,
-    fingerprint: tl.constexpr,
-) -> None:
-    # Every program waits before any access. The next kernel's own wait lasts until this one ends.
-    tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
-    probe_kernel(ledger, arena, call, shares, operands, fingerprint)
-
-
-def overlapping_probes() -> contextlib.AbstractContextManager[object]:
-    """Inside the block, probes use programmatic dependent launch."""
-    options = kernels._OPTIONS | {"launch_pdl": True}
-    return mock.patch.multiple(kernels, probe_kernel=overlapping_probe, _OPTIONS=options)

@@ -12,11 +12,10 @@ from torch import Tensor
 from bench import sites
 from bench.designs import kernels
 from bench.gpu.watchers import allocate
-from bench.sites import LATENT, NOPE, PAGE, ROTARY, Shapes
+from bench.sites import SCANNED, Shapes
 from nanprobe.device import layout
 
 _KERNELS_BEFORE_A_SITE, _TILES = 6, 3
-_SCANNED = ("output", "shared_output", "input", "q", "kv_c", "k_pe")
 
 Operands = dict[str, Tensor]
 
@@ -33,26 +32,28 @@ class Sizes:
 
 
 class Step:
-    """The methods from `untraced` to `held` are the designs' forwards."""
+    """The methods from `untraced` to `forked` are the designs' forwards."""
 
     def __init__(self, device: torch.device, sizes: Sizes, batch: int, overlaps: bool) -> None:
         self._device, self._sizes, self._batch, self._overlaps = device, sizes, batch, overlaps
         layers = range(sizes.shapes.layers)
         self._sites = [make(layer) for layer in layers for make in (sites.decode, sites.moe)]
-        self._everything, self.logits = sites.hidden_states(), sites.logits()
-        self.buffers = allocate(device, [*self._sites, self._everything, self.logits], batch)
+        self.logits = sites.logits()
+        self.buffers = allocate(device, [*self._sites, self.logits], batch)
         words = sizes.programs * _TILES * kernels.TILE.value
         weights = torch.zeros(sizes.weights, words, dtype=torch.int32, device=device)
         self._weights = itertools.cycle(weights)
         self.healthy, self.spoilt = (
-            [each for _ in layers for each in self._layer()] for _ in range(2)
+            [
+                each
+                for _ in layers
+                for each in sites.decode_operands(sizes.shapes, batch, self._ones)
+            ]
+            for _ in range(2)
         )
         for operands in self.spoilt:
-            for name in operands.keys() & _SCANNED:
+            for name in operands.keys() & SCANNED:
                 operands[name][batch // 2] = math.nan
-        read = (*_SCANNED, "null_block")
-        scanned = sum(each[name].numel() for each in self.healthy for name in each.keys() & read)
-        self._held = self._ones(batch, scanned // batch // 8 * 8)
         self._streams: Any = torch.get_device_module(device)
         self._side = self._streams.Stream()
 
@@ -69,10 +70,6 @@ class Step:
     def inline(self, operands: list[Operands] | None = None) -> None:
         given = operands or self.healthy
         self._forward(given, lambda place: self._sites[place].probe(given[place]))
-
-    def overlapping(self, operands: list[Operands] | None = None) -> None:
-        with kernels.overlapping_probes():
-            self.inline(operands)
 
     def once_a_layer(self) -> None:
         self._forward(self.healthy, lambda place: None if place % 2 else self._probe(place))
@@ -96,11 +93,6 @@ class Step:
 
         self._forward(self.healthy, fork, probe_the_previous_site)
 
-    def held(self) -> None:
-        """A lower bound: it scans as many bytes as all the probes do, and reads no table."""
-        self.untraced()
-        self._everything.probe({"input": self._held})
-
     def _probe(self, place: int) -> None:
         self._sites[place].probe(self.healthy[place])
 
@@ -120,24 +112,6 @@ class Step:
                 if number == 0:
                     after_next_kernel(place)
             at_site(place)
-
-    def _layer(self) -> tuple[Operands, Operands]:
-        shapes, batch, ones = self._sizes.shapes, self._batch, self._ones
-        cache = ones(batch + 1, PAGE, LATENT + ROTARY)
-        starts = torch.arange(batch + 1, dtype=torch.int32, device=self._device)
-        attention = {
-            "output": ones(batch, shapes.heads, LATENT),
-            "q": ones(batch, shapes.heads, NOPE + ROTARY),
-            "kv_c": ones(batch, LATENT),
-            "k_pe": ones(batch, shapes.query_latent + LATENT + ROTARY)[:, None, -ROTARY:],
-            "null_block": cache[:1],
-            "kv_cache": cache,
-            "block_table": starts[1:, None],
-            "seq_lens": torch.full_like(starts[1:], PAGE),
-            "query_start_loc": starts,
-        }
-        moe = {name: ones(batch, shapes.hidden) for name in ("output", "shared_output", "input")}
-        return attention, moe
 
     def _ones(self, *shape: int) -> Tensor:
         return torch.ones(shape, dtype=torch.bfloat16, device=self._device)

@@ -34,24 +34,23 @@ class Counts:
 
 def count(llm: Any) -> Counts:
     """A decode step's launches are those that a second token adds to a request."""
-    launches, keys = [], [set[str](), set[str]()]
+    launches, keys = [], set[tuple[str, str]]()
     for tokens in (1, 2):
         with variants.shadow("sm_100") as kernels, SyncGuard() as guard:
             _generate(llm, tokens)
-        launches.append(sum(len(kernel.grids) for kernel in kernels))
-        for seen, kernel in zip(keys, kernels, strict=True):
-            seen.update(kernel.by_key)
+        launches.append(sum(len(kernel.grids) for kernel in kernels.values()))
+        keys |= {(name, key) for name, kernel in kernels.items() for key in kernel.by_key}
     if not guard.calls:
         raise RuntimeError("the guard saw none of nanprobe's calls")
     names = graphs.captured[-1].names
     ours = sum(name.startswith("nanprobe::") for name in names)
-    pairs = zip(keys, variants.warmed("sm_100"), strict=True)
+    warmed = variants.warmed("sm_100")
     return Counts(
         launches=launches[1] - launches[0],
-        in_graph=ours,
+        in_graph=ours + 2 * names.count("nanprobe::scan_held"),  # which is three kernels
         others_in_graph=len(names) - ours,
         syncs=len(guard.syncs),
-        unwarmed=sum(len(seen - warmed) for seen, warmed in pairs),
+        unwarmed=sum(key not in warmed[name] for name, key in keys),
         sites=len(_worker(llm).nanprobe_tracer.sites),
     )
 
@@ -82,9 +81,9 @@ def without_launches(llm: Any) -> Iterator[Callable[[], bool]]:
     readback.close()
     readback.poll()
     for page in readback._free:
-        page.tensor.copy_(tracer._buffers.ledger)
+        page.tensor.copy_(tracer.buffers.ledger)
     with (
-        mock.patch.multiple(ops, begin=_nothing, probe=_nothing),
+        mock.patch.multiple(ops, begin=_nothing, watch=_nothing),
         mock.patch.multiple(tracer._link, hold=_nothing, send=_nothing),
     ):
         yield readback.poll

@@ -10,14 +10,14 @@ import torch
 from bench import sites
 from bench.figures import Figure, Row, figure, paired, ratios
 from bench.gpu import checks
-from bench.gpu.graphs import graphed, stopwatch
+from bench.gpu.graphs import graphed, stopwatch, tabled
 from bench.gpu.stack import Stack
 from bench.gpu.watchers import Flags, Probes, Watcher, allocate
 from bench.sites import LATENT, PAGE, ROTARY, Shapes
 from nanprobe.device import layout
 
 _SCAN = "GPU scan of 8192 by 7168 bf16, share of measured bandwidth"
-_STEP_TARGETS = (("standard", 25, 1), ("standard", 8, 3), ("light", 8, 0.3))  # of ms, in %
+_STEP_TARGETS = (("standard", 25, 1), ("standard", 8, 1), ("light", 8, 0.3))  # of ms, in %
 _STEP = "GPU decode at `{}`, share of a step of {} ms"
 
 
@@ -90,10 +90,13 @@ def _step(
 ) -> tuple[dict[str, list[float]], dict[str, Figure]]:
     """The untraced step's seconds, and those that each way of watching adds to it."""
     watchers = {"untraced": Watcher(), "`isfinite` flags": Flags(stack)}
-    watchers |= {level: Probes(stack, level, tokens, is_prefill) for level in ("standard", "light")}
+    probes = functools.partial(Probes, stack, tokens=tokens, is_prefill=is_prefill)
+    watchers |= {"standard": probes("standard", holds=not is_prefill), "light": probes("light")}
+    if not is_prefill:
+        watchers["`inline`"] = probes("standard")
     forward = stack.prefill(tokens) if is_prefill else stack.decode(tokens)
     steps = {
-        name: functools.partial(each.step, graphed(functools.partial(forward, each)))
+        name: functools.partial(each.step, each.capture(functools.partial(forward, each)))
         for name, each in watchers.items()
     }
     runs = {name: stopwatch(step, stack.device) for name, step in steps.items()}
@@ -120,13 +123,21 @@ def _capture(device: torch.device, sizes: Sizes) -> Row:
     }
     buffers, generations = allocate(device, [site], 1, sizes.arena_bytes), itertools.count(1)
 
-    def capture() -> None:
-        buffers.begin(1, next(generations), [1] * layout.SPACES)
+    def capture(launch: Callable[[], None]) -> Callable[[], float]:
+        def run() -> None:
+            buffers.begin(1, next(generations), [1] * layout.SPACES)
+            launch()
+
+        return stopwatch(run, device)
+
+    def probe() -> None:
         site.probe(tensors)
 
-    seconds = paired({"": stopwatch(capture, device)}, sizes.seconds)[""]
-    beside = {"copied": figure([int(buffers.arena[layout.OUT_USED])], "MiB")}
-    return Row("GPU time of a full-arena capture", figure(seconds, "ms"), beside=beside)
+    ways = {"inline": capture(probe), "held": capture(tabled(probe, buffers))}
+    inline, held = paired(ways, sizes.seconds).values()
+    beside = {"held": figure(held, "ms")}
+    beside["copied"] = figure([int(buffers.arena[layout.OUT_USED])], "MiB")
+    return Row("GPU time of a full-arena capture", figure(inline, "ms"), beside=beside)
 
 
 def _launch(device: torch.device, sizes: Sizes) -> Row:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from bench.gpu.graphs import graphed
+from bench.gpu.graphs import graphed, tabled
 from nanprobe.device import layout
 from nanprobe.device.arena import drain
 from nanprobe.device.ledger import Buffers
@@ -45,19 +45,22 @@ class _Case:
 def run(device: torch.device) -> int:
     """Returns the number of checks. Raises at the first that fails."""
     link, is_real = HostLink(device), device.type != "cpu"
-    self_test(link, "triton")
-    self_test(link, "triton", lambda forward, values: graphed(lambda: forward(values)))
+    for holds in (False, True):
+        self_test(link, "triton", holds=holds)
+        self_test(link, "triton", lambda run, values: graphed(lambda: run(values)), holds=holds)
     host = HostLink(torch.device("cpu"))
     # Only a GPU runs many programs at once, and only there can a repeat differ.
     cases = list(_cases(*((1000, 2048) if is_real else (4, 64))))
     for case in cases:
         expected = _outcome(case, "torch", host)
-        for _ in range(10 if is_real else 1):
-            found = _outcome(case, "triton", link)
+        ways = [False] if "logits" in case.tensors else [False, True]  # those are never held
+        for holds in ways * (10 if is_real else 1):
+            found = _outcome(case, "triton", link, holds=holds)
             names = sorted(expected.keys() | found.keys())
             if wrong := [name for name in names if not _same(found.get(name), expected.get(name))]:
-                raise RuntimeError(f"the kernels leave another {', '.join(wrong)} for {case.name}")
-    return len(cases) + 2
+                who = "the held scan leaves" if holds else "the kernels leave"
+                raise RuntimeError(f"{who} another {', '.join(wrong)} for {case.name}")
+    return len(cases) + 4
 
 
 def _cases(rows: int, columns: int) -> Iterator[_Case]:
@@ -86,18 +89,25 @@ def _cases(rows: int, columns: int) -> Iterator[_Case]:
     yield _Case("pages that do not fit", paged, arena_bytes=48 << 10)
 
 
-def _outcome(case: _Case, kernels: str, link: HostLink) -> dict[str, Tensor]:
+def _outcome(
+    case: _Case, kernels: str, link: HostLink, *, holds: bool = False
+) -> dict[str, Tensor]:
     """The ledger after a step of two launches, and what was copied."""
     tensors = {name: _moved(each, link.device) for name, each in case.tensors.items()}
     rows = len(next(iter(tensors.values())))
     buffers = Buffers(link.device, kernels, 2, [rows] * layout.SPACES, case.arena_bytes)
     page = buffers.ledger.cpu().clone()
     buffers.set_flags([layout.WANTED, 0], page, page.numpy())
+
+    def probe_twice() -> None:
+        for index in range(2):
+            site = Site("", MODULE, "", operands=_OPERANDS, page_size=_PAGE)
+            site.bind(index, buffers)
+            site.probe(tensors)
+
+    launch = tabled(probe_twice, buffers) if holds else probe_twice
     buffers.begin(1, 1, [rows - 1] * layout.SPACES, ticket=case.ticket)
-    for index in range(2):
-        site = Site("", MODULE, "", operands=_OPERANDS, page_size=_PAGE)
-        site.bind(index, buffers)
-        site.probe(tensors)
+    launch()
     outcome = {"ledger": (ledger := buffers.ledger.cpu())}
     if ledger[layout.SNAPSHOT] or ledger[layout.REDEEMED]:
         kept = drain(buffers.arena, link, _OPERANDS).tensors

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bench import sites
+from bench.gpu.graphs import graphed, holding
 from nanprobe.device import layout
 from nanprobe.device.ledger import Buffers, read_hits, site_words
 from nanprobe.device.link import HostLink
@@ -30,6 +31,9 @@ class Watcher:
 
     def see(self, place: int, tensors: Mapping[str, Tensor]) -> None:
         pass
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        return graphed(forward)
 
     def step(self, replay: Callable[[], None]) -> None:
         replay()
@@ -56,7 +60,10 @@ class Flags(Watcher):
 class Probes(Watcher):
     """What the plugin puts on the device in a step. A real prefill also probes its cache write."""
 
-    def __init__(self, stack: "Stack", level: str, tokens: int, is_prefill: bool) -> None:
+    def __init__(
+        self, stack: "Stack", level: str, tokens: int, *, is_prefill: bool, holds: bool = False
+    ) -> None:
+        self._holds = holds
         attention, layers = sites.prefill if is_prefill else sites.decode, stack.shapes.layers
         every = [make(layer) for layer in range(layers) for make in (attention, sites.moe)]
         every += [sites.hidden_states(), *map(sites.logits, ("logits", "processed", "filtered"))]
@@ -69,6 +76,9 @@ class Probes(Watcher):
     def see(self, place: int, tensors: Mapping[str, Tensor]) -> None:
         if site := self._sites.get(place):
             site.probe(tensors)
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        return holding(forward, self._buffers) if self._holds else graphed(forward)
 
     def step(self, replay: Callable[[], None]) -> None:
         self._buffers.begin(1, 1, self._live)

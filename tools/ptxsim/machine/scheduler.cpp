@@ -52,7 +52,8 @@ bool advance(const Launch &launch, History &history, Program &program, u64 choic
   throw;
 }
 
-void run(const Launch &launch) {
+// Returns the most instructions that any one warp carried out.
+u64 run(const Launch &launch) {
   std::mt19937_64 random(launch.seed);
   std::vector<int32_t> waiting(launch.grid[0] * launch.grid[1] * launch.grid[2]);
   std::iota(waiting.begin(), waiting.end(), 0);
@@ -63,6 +64,7 @@ void run(const Launch &launch) {
   const u64 rows = launch.warps * launch.registers;
   registers.resize(std::max<u64>(registers.size(), RESIDENT_PROGRAMS * rows));
 
+  u64 most_steps = 0;
   History history;
   std::unique_ptr<Program> resident[RESIDENT_PROGRAMS];
   for (size_t unfinished = waiting.size(); unfinished;) {
@@ -73,18 +75,20 @@ void run(const Launch &launch) {
       waiting.pop_back();
     }
     if (program && !advance(launch, history, *program, random() % launch.warps)) {
+      for (const Warp &warp : program->warps) most_steps = std::max(most_steps, warp.steps);
       program.reset();
       unfinished--;
     }
   }
+  return most_steps;
 }
 
 }  // namespace
 
 // Leaves `fault` as it is unless the launch has one.
-extern "C" void simulate(const Launch *launch, Fault *fault) {
+extern "C" void simulate(const Launch *launch, Fault *fault, u64 *most_steps) {
   try {
-    run(*launch);
+    *most_steps = run(*launch);
   } catch (const Fault &found) {
     *fault = found;
   }

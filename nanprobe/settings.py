@@ -40,6 +40,7 @@ class Settings:
     audit_cpu_share: float = 0.02
     server_id: str = ""
     contain: str = "off"
+    scan: str = "held"
 
 
 def is_on(environ: Mapping[str, str] = os.environ) -> bool:
@@ -176,4 +177,5 @@ _KEYS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "audit_cpu_share": (_within(float, 1e-4, math.nextafter(1, 2)), "a number from 0.0001 to 1"),
     "server_id": (_name, "up to 128 letters, digits, dots, dashes and underscores"),
     "contain": _choice("off", "fail", "retry"),
+    "scan": _choice("held", "inline"),
 }

@@ -25,20 +25,20 @@ def separate(plan: Plan, settings: Settings) -> None:
     """Give this run its own entry in the compile cache. Call it before the first forward."""
     from vllm import envs
 
-    if not (plan.traced and plan.is_compiled):
+    if not ((plan.traced or plan.holds) and plan.is_compiled):
         envs.environment_variables.pop(_FACTOR, None)  # an earlier engine's, in this process
         return
-    # All that the compiled code has as constants.
+    # All that the compiled code has as constants, and whether it may reuse its buffers.
     sites = [(site.index, site.name, site.operands.codes) for site in plan.traced]
     sizes = len(plan.sites), settings.arena_size, row_capacities(plan.runner)
-    key = _key(layout.FINGERPRINT, settings.level, settings.kernels, sizes, sites)
+    key = _key(layout.FINGERPRINT, settings.level, settings.kernels, sizes, sites, plan.holds)
     # The compile cache hashes every entry of this table, and no other cache does.
     envs.environment_variables[_FACTOR] = lambda: key
 
     compilation = plan.config.compilation_config
     # Inductor cannot know that opaque ops probe too, so to save memory it may run one early.
     is_split = compilation.splitting_ops and not compilation.use_inductor_graph_partition
-    if settings.level == "deep" or not is_split:
+    if plan.traced and (settings.level == "deep" or not is_split):
         import torch._inductor.config
 
         torch._inductor.config.reorder_for_peak_memory = False
@@ -60,7 +60,8 @@ def separate_startup_plan(settings: Settings) -> None:
 
     @functools.wraps(fingerprint)
     def with_key(*args: Any, **kwargs: Any) -> str:
-        return f"{fingerprint(*args, **kwargs)}-{_key(settings.level, settings.arena_size)}"
+        key = _key(settings.level, settings.arena_size, settings.scan)
+        return f"{fingerprint(*args, **kwargs)}-{key}"
 
     startup_plan.compute_plan_fingerprint = with_key
 

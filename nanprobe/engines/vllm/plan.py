@@ -26,6 +26,7 @@ class Plan(SitePlan):
         self.seams = _seams_of(self.runner)
         self.model: nn.Module = worker.get_model()
         self.draft: Plan | None = None  # that of a draft model whose layers are watched
+        self.holds = False  # whether sites hold their operands in full graphs
 
     @property
     def is_compiled(self) -> bool:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanprobe.device.link import HostLink
 from nanprobe.engines.common.patching import observe
-from nanprobe.engines.vllm import compile_cache, draft, inventory, lifecycle, steps
+from nanprobe.engines.vllm import compile_cache, draft, full_graphs, inventory, lifecycle, steps
 from nanprobe.engines.vllm.contain import worker as containment
 from nanprobe.engines.vllm.older import draft_v1, runner_v1
 from nanprobe.engines.vllm.plan import Plan
@@ -104,6 +104,7 @@ def _follow(worker: Worker, plan: Plan, tracer: Tracer, settings: Settings, rank
     lifecycle.follow(worker, tracer)
     check.follow(worker, tracer.note)
     containment.follow(worker, plan, tracer)
+    full_graphs.follow(worker, plan, tracer)
 
     def on_warm(*_: Any) -> None:
         if plan.is_serving:

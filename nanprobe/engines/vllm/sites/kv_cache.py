@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from nanprobe.device import gate
 from nanprobe.engines.vllm.older import split_cache
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.runner import Paging
@@ -72,19 +73,26 @@ class LayerCache:
             operands["query_start_loc"] = paging.indices["query_start_loc"][: requests + 1]
         return operands
 
-    def probe_written(self, slots: Tensor, inputs: dict[str, Tensor], row_base: int) -> None:
+    def probe_written(self, metadata: Any, inputs: dict[str, Tensor], rows: slice) -> None:
         """Read back the slots of an MLA cache that these rows went to."""
         pages, layer = self.pages(), self._layer
-        page_size = pages.shape[1]
-        # Padding's slot of -1 would wrap to the last block, which need not be mapped.
-        safe = slots.clamp(0, len(pages) * page_size - 1)
-        written = as_integers(pages)[safe // page_size, safe % page_size].view(pages.dtype)
+        blocks, page_size = pages.shape[:2]
+        # The layers share a step's metadata, so only the first launches these three kernels.
+        # A graph must have its own, since its warm-up may have had the same metadata.
+        known = {} if gate.is_capturing() else vars(metadata).setdefault("nanprobe_slots", {})
+        if (blocks, page_size) not in known:
+            slots = metadata.slot_mapping[rows]
+            # Padding's slot of -1 would wrap to the last block, which need not be mapped.
+            safe = slots.clamp(0, blocks * page_size - 1)
+            known[blocks, page_size] = slots, (safe // page_size, safe % page_size)
+        slots, places = known[blocks, page_size]
+        written = as_integers(pages)[places].view(pages.dtype)
         self.site.scalars = {
             "kv_cache_dtype": layer.kv_cache_dtype,
             "k_scale": layer._k_scale_float,
         }
         extras = {"null_block": self.null_block(), "slot_mapping": slots}
-        self.site.probe({"output": written, **inputs, **extras}, row_base)
+        self.site.probe({"output": written, **inputs, **extras}, rows.start)
 
     def paging(self) -> Paging | None:
         """Look up the paging anew, since vLLM builds one cache for profiling and then another."""

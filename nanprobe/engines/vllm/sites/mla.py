@@ -131,4 +131,4 @@ def _probe_written(*_: Any, **__: Any) -> None:
         metadata = call.metadata
         rows = slice(metadata.num_decode_tokens, metadata.num_actual_tokens)
         inputs = {name: call.inputs[name][rows] for name in ("kv_c", "k_pe")}
-        call.sites.cache.probe_written(metadata.slot_mapping[rows], inputs, rows.start)
+        call.sites.cache.probe_written(metadata, inputs, rows)

@@ -218,7 +218,7 @@ class _Layer:
         rows = call.metadata.num_actual_tokens
         if call.latents:
             latents = {name: tensor[:rows] for name, tensor in call.latents.items()}
-            self.cache.probe_written(call.metadata.slot_mapping[:rows], latents, 0)
+            self.cache.probe_written(call.metadata, latents, slice(0, rows))
         if self._indexer and call.unscanned:
             inputs, call.unscanned = call.unscanned, {}
             self._indexer.probe(inputs, rows)

@@ -50,7 +50,8 @@ def test_the_main_job(tmp_path, pytestconfig, options, threshold, length):
     assert "enable_prefix_caching=True" in log
     # One variant of each, and no launch that the simulator found fault with.
     compiled = re.findall(r"running (\w+) as compiled for sm_100", log)
-    assert sorted(compiled) == ["begin_kernel", "probe_kernel"] * ("triton" in options)
+    kernels = [f"{name}_kernel" for name in ("begin", "blame", "copy", "probe", "scan")]
+    assert sorted(compiled) == kernels * ("triton" in options)
     assert not re.search("KernelFaultError|nanprobe.* failed", log)
     [name] = affected(incident)
     assert name.startswith("cmpl-long-")

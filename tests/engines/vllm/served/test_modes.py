@@ -161,8 +161,9 @@ def test_the_serving_thread_never_reads_a_device_value(traced):
     assert traced.incidents()
 
 
-def test_a_decode_step_launches_twice_a_layer(traced, mode):
-    assert 2 * 3 < traced.launches_in_a_decode() <= 2 * 3 + 6
+def test_a_decode_step_launches_twice_a_layer_unless_its_graph_is_full(traced, mode):
+    is_full = DECODE_GRAPH.get(mode) == "full"
+    assert traced.launches_in_a_decode() == 5 + (3 if is_full else 2 * 3)
 
 
 @pytest.mark.parametrize(

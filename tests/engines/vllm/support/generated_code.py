@@ -3,7 +3,7 @@
 import ast
 import re
 
-_PROBE = "torch.ops.nanprobe.probe.default"
+_PROBE = "torch.ops.nanprobe.watch.default"
 
 
 def traced_graphs(cache):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.incident.timeline import read_timeline
-from rig import Engine
-from tests.helpers import cli_json
+from rig import Engine, graphs
+from tests.helpers import cli_json, launches_in
 
 SHORT = [5, 6, 7]
 MEDIUM = [9, 8, 7, 6, 5, 4]
@@ -43,10 +43,15 @@ class Traced:
             sampling = SamplingParams(max_tokens=steps, ignore_eos=True, **stages)
             with torch.profiler.profile() as profile:
                 llm.generate([{"prompt_token_ids": SHORT}], sampling, use_tqdm=False)
-            return sum(event.name.startswith("nanprobe::") for event in profile.events())
+            return launches_in(profile)
 
         self.engine.plant()
         return self.engine.on_llm(count, 3) - self.engine.on_llm(count, 2)
+
+    def launches_in_a_graph(self):
+        """nanprobe's operators in the graph that was captured last, the smallest full one."""
+        [names] = self.engine.on_workers(lambda worker: graphs.captured[-1].names)
+        return [name.removeprefix("nanprobe::") for name in names if name.startswith("nanprobe::")]
 
     @contextlib.contextmanager
     def edited_weight(self, name, edit):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from rig import Fault, graphs
+from rig import Fault
 from tests.engines.vllm.support import healthy, sampling
 from tests.engines.vllm.support.audited import AUDIT, serve
 from tests.engines.vllm.support.harness import LONG, MEDIUM, SHORT, snapshot_of, traced_engine
@@ -46,11 +46,8 @@ def test_healthy_traffic_dirty_padding_and_a_dummy_step(traced):
     assert " 0 unwatched" in traced.engine.log
 
 
-def test_a_decode_graph_launches_twice_a_layer(traced):
-    def launches(worker):
-        return max(graph.names.count("nanprobe::probe") for graph in graphs.captured)
-
-    assert 2 * 3 <= traced.engine.on_workers(launches)[0] <= 2 * 3 + 6
+def test_the_sites_of_a_decode_graph_share_one_scan(traced):
+    assert traced.launches_in_a_graph() == ["scan_held"]
 
 
 def test_a_healthy_decode_agrees_with_its_reference(traced):

@@ -14,7 +14,7 @@ from tests.engines.vllm.support.audited import AUDIT, serve
 from tests.engines.vllm.support.harness import CHUNKED, MEDIUM, SHORT, snapshot_of
 from tests.engines.vllm.support.hybrids import hybrid_engine, spoil_state
 from tests.engines.vllm.support.replayed import assert_same_call
-from tests.helpers import affected, blame, cli_json, evidence
+from tests.helpers import affected, blame, cli_json, evidence, launches_in
 from tests.replay import offline
 
 KERNELS = {
@@ -220,8 +220,9 @@ def test_a_step_never_waits_and_stays_within_the_launch_bound(traced):
         scans = mock.patch.object(cpu, "scan_states_before")  # on a CPU, it reads every value
         with scans as scan, torch.profiler.profile() as profile, SyncGuard() as guard:
             llm.generate([{"prompt_token_ids": SHORT}], sampling, use_tqdm=False)
-        probes = sum(event.name.startswith("nanprobe::") for event in profile.events())
-        return probes + scan.call_count, [x for x in guard.syncs if "device/cpu" not in x]
+        return launches_in(profile) + scan.call_count, [
+            x for x in guard.syncs if "device/cpu" not in x
+        ]
 
     traced.clear()
     traced.engine.plant()

@@ -30,7 +30,7 @@ def sampler_launches(traced):
         from nanprobe.device.ledger import site_words
 
         tracer = worker.nanprobe_tracer
-        words = site_words(tracer._buffers.ledger.numpy(), len(tracer.sites))
+        words = site_words(tracer.buffers.ledger.numpy(), len(tracer.sites))
         return [site.name for site in tracer.sites if words[site.index, layout.SITE_ORDER]]
 
     return [name for name in traced.engine.on_workers(launched)[0] if name.startswith("sampler")]

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from rig import Fault, checkpoint, graphs
+from rig import Fault, checkpoint
 from rig.granite import WINDOW, as_windowed
 from tests.engines.vllm.support import healthy, sampling
 from tests.engines.vllm.support.harness import (
@@ -47,11 +47,8 @@ def test_healthy_traffic_dirty_padding_and_a_dummy_step(traced):
     assert " 0 unwatched" in traced.engine.log
 
 
-def test_a_decode_graph_launches_twice_a_layer(traced):
-    def launches(worker):
-        return max(graph.names.count("nanprobe::probe") for graph in graphs.captured)
-
-    assert 2 * 3 <= traced.engine.on_workers(launches)[0] <= 2 * 3 + 6
+def test_the_sites_of_a_decode_graph_share_one_scan(traced):
+    assert traced.launches_in_a_graph() == ["scan_held"]
 
 
 def test_healthy_calls_agree_with_their_references(traced):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench import attach, audit, calls, replay, scan, stall
+from bench import attach, audit, calls, launches, replay, scan, stall
 from bench.sites import Shapes
 from tests.engines.pytorch.test_attach_transformers import build
 
@@ -12,6 +12,12 @@ pytestmark = pytest.mark.slow
 def test_attach_is_compared_with_both_alternatives():
     [row] = attach.compare(build(), {4: 0})
     assert list(row.beside) == ["untraced", "`deep`", "`isfinite` hooks", "DebugUnderflowOverflow"]
+
+
+@pytest.mark.no_gpu
+def test_the_counts_of_launches_and_instructions_meet_their_targets():
+    counts = [row for row in launches.rows(seconds=0) if not row.measure.startswith("Host time")]
+    assert [row.verdict for row in counts if row.verdict] == ["met"] * 8
 
 
 def test_the_scan():

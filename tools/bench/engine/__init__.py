@@ -18,19 +18,21 @@ from nanprobe.tracer.readback.ring import ring_words
 from rig import Engine, checkpoint
 from rig.checkpoints import weights
 
-_LAUNCHES = {"standard": 128, "light": 6}
+_LAUNCHES = {("standard", "breakable"): 12, ("standard", "full"): 12, ("light", "breakable"): 6}
+_TIMED = "standard", "breakable"
 _MICROSECONDS = {1: 50, 256: 150}  # by the number of requests
 
 
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         model = _deep_model(Path(folder) / "model")
-        with _engine(model, "standard") as engine:
-            standard = engine.on_llm(inside.count)
-            bookkeeping = engine.on_llm(inside.time_bookkeeping, list(_MICROSECONDS))
-            (starts,) = engine.on_workers(inside.time_start)
-        with _engine(model, "light") as engine:
-            light = engine.on_llm(inside.count)
+        counted: dict[tuple[str, str], inside.Counts] = {}
+        for way in _LAUNCHES:
+            with _engine(model, *way) as engine:
+                counted[way] = engine.on_llm(inside.count)
+                if way == _TIMED:
+                    bookkeeping = engine.on_llm(inside.time_bookkeeping, list(_MICROSECONDS))
+                    (starts,) = engine.on_workers(inside.time_start)
         contained = _time_containment(Path(folder) / "contained")
 
     for requests, (serving, reading) in bookkeeping.items():
@@ -39,17 +41,20 @@ def rows() -> Iterator[Row]:
         beside = {"serving thread": figure(serving, "µs"), "read-back": figure(reading, "µs")}
         yield Row(label, both, _MICROSECONDS[requests], beside=beside)
     yield Row("What containment adds to a healthy step on the host", figure(contained, "µs"), 20)
-    for level, counts in (("standard", standard), ("light", light)):
+    for (level, mode), counts in counted.items():
         beside = {"in the graph": figure([counts.in_graph])}
         beside["the graph's other kernels"] = figure([counts.others_in_graph])
-        label = f"Launches in a 61-layer decode step at `{level}`"
-        yield Row(label, figure([counts.launches]), _LAUNCHES[level], beside=beside)
-    yield Row("Host syncs in those steps", figure([standard.syncs + light.syncs]), 0)
-    yield Row("Kernel variants used in serving and not warmed", figure([standard.unwarmed]), 0)
-    ledger = Buffers(torch.device("cpu"), "torch", standard.sites, ROW_CAPACITIES, 0).ledger
-    beside = {"sites": figure([standard.sites])}
+        kind = "compiled" if mode == "full" else mode
+        label = f"Launches in a 61-layer decode step at `{level}`, {kind}"
+        yield Row(label, figure([counts.launches]), _LAUNCHES[level, mode], beside=beside)
+    every, sites = counted.values(), counted[_TIMED].sites
+    yield Row("Host syncs in those steps", figure([sum(each.syncs for each in every)]), 0)
+    unwarmed = sum(each.unwarmed for each in every)
+    yield Row("Kernel variants used in serving and not warmed", figure([unwarmed]), 0)
+    ledger = Buffers(torch.device("cpu"), "torch", sites, ROW_CAPACITIES, 0).ledger
+    beside = {"sites": figure([sites])}
     size = ledger.nbytes + ring_words(ledger, ROW_CAPACITIES[-1]) * ledger.itemsize
-    yield Row("Device memory beyond the arena", figure([size], "MiB"), 8, beside=beside)
+    yield Row("Device memory for the ledger and its ring", figure([size], "MiB"), 8, beside=beside)
 
     off, on = imports.seconds()
     yield Row("Start-up when off", figure(off, "ms"), 5)
@@ -75,20 +80,15 @@ def _deep_model(folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _engine(model: Path, level: str) -> Iterator[Engine]:
-    folder = model.parent / level
+def _engine(model: Path, level: str, mode: str) -> Iterator[Engine]:
+    folder = model.parent / f"{level}-{mode}"
     options: dict[str, Any] = {
         "env": {"NANPROBE": level, "NANPROBE_DIR": str(folder / "incidents")},
-        # Compiling 61 layers would take minutes.
-        "compilation_config": {
-            "mode": 0,
-            "cudagraph_mode": "FULL_DECODE_ONLY",
-            "cudagraph_capture_sizes": [1],
-        },
+        "compilation_config": {"cudagraph_capture_sizes": [1]},
         # Each row of a 61-layer step takes the rig about half a second.
         "max_model_len": 64,
         "max_num_seqs": 1,
         "max_num_batched_tokens": 16,
     }
-    with Engine(model, folder, mode="full", **options) as engine:
+    with Engine(model, folder, mode=mode, **options) as engine:
         yield engine

@@ -32,6 +32,19 @@ def test_the_kernel_gets_the_arguments_that_vllm_gave_it(traced, leaf, options, 
     assert_same_call(traced, incident, fault)
 
 
+def test_a_fault_is_reproduced_without_a_healthy_requests_older_pages(traced):
+    fault = Fault("decode", layer=1, min_kv_len=102, times=1)
+    _, [incident] = traced.run([CHUNKED[::-1][:70], CHUNKED], fault, max_tokens=6)
+    assert sorted(each["affected"] for each in incident["batch"]["requests"]) == [False, True]
+    kept = snapshot_of(incident)
+    pages = -(-kept.tensors["seq_lens"].tensor // kept.scalars["page_size"])
+    assert pages.min() > 1
+    assert len(kept.tensors["block_ids"].tensor) == pages.max() + 2  # with the null block
+    replayed = offline.command_json("replay", incident["path"], faults=[fault])
+    assert (replayed["reference"], replayed["native"]) == ("finite", "reproduced")
+    assert "KV pages that were not kept" in " ".join(replayed["native_details"]["notes"])
+
+
 def test_a_decode_is_replayed_on_the_kernel_that_the_servers_tuner_chose(traced):
     def tune(worker, is_tuned):
         """As if the second kernel had been the faster at start-up."""

@@ -22,7 +22,7 @@ from tests.compat.release import (
 )
 from tests.device.harness import same_bits
 from tests.engines.vllm.served.test_modes import (  # noqa: F401 (pytest runs them here too)
-    test_a_decode_step_launches_twice_a_layer,
+    test_a_decode_step_launches_at_most_twice_a_layer,
     test_a_moe_fault,
     test_a_prefill_fault_blames_its_request_alone,
     test_nan_in_every_padding_row_raises_nothing,

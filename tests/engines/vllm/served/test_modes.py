@@ -161,7 +161,11 @@ def test_the_serving_thread_never_reads_a_device_value(traced):
     assert traced.incidents()
 
 
-def test_a_decode_step_launches_twice_a_layer_unless_its_graph_is_full(traced, mode):
+def test_a_decode_step_launches_at_most_twice_a_layer(traced):
+    assert 5 < traced.launches_in_a_decode() <= 2 * 3 + 6
+
+
+def test_the_layers_share_three_launches_in_a_full_graph_only(traced, mode):
     is_full = DECODE_GRAPH.get(mode) == "full"
     assert traced.launches_in_a_decode() == 5 + (3 if is_full else 2 * 3)
 

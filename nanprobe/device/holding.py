@@ -41,7 +41,7 @@ class _Seen:
     chunk: int = -1  # what was verified together has one number, and so may share a table
     is_intact: bool = False
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # of each operand
-    results: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # as they were before noise
+    results: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)  # was; noise
 
 
 class Rehearsal:
@@ -110,28 +110,26 @@ class Rehearsal:
             self._owners[code, tensor.data_ptr()] = seen
         self._unverified.append(seen)
         results = [tensor for tensor, code in own if _is_result(code) and tensor.dtype in FLOATS]
-        seen.results = [(tensor, tensor.clone()) for tensor in results]
-        for tensor in results:
-            tensor.copy_(_noise(tensor, len(self._seen)))
-        # A layer's KV pages are too large to copy, and only that layer writes them.
-        small = (tensor for tensor, code in given if _keep(code) != layout.PAGES)
+        seen.results = [(each, each.clone(), _noise(each, len(self._seen))) for each in results]
+        for tensor, _, noise in seen.results:
+            tensor.copy_(noise)
+        # A layer's cache is too large to copy, and no later layer writes it.
+        small = (tensor for tensor, code in given if not code & layout.CACHED)
         seen.copies = [(tensor, tensor.clone()) for tensor in small]
         seen.is_intact = True
         return False
 
     def _verify(self) -> None:
         """Compare each operand with its copy, no sooner than the capture will scan it."""
-        chunk, undamaged = next(self._chunks), []
+        chunk = next(self._chunks)
         for seen in self._unverified:
-            pairs = seen.copies
-            changed = [
-                each for each, copy in pairs if not torch.equal(*map(as_integers, (each, copy)))
-            ]
-            seen.chunk, seen.is_intact = chunk, seen.is_intact and not changed
-            undamaged += [pair for pair in seen.results if not any(pair[0] is x for x in changed)]
+            seen.chunk = chunk
+            seen.is_intact &= all(torch.equal(*map(as_integers, pair)) for pair in seen.copies)
+        for seen in reversed(self._unverified):  # a later site's original may be an earlier's noise
+            for tensor, original, noise in seen.results:
+                bits = as_integers(tensor)
+                bits.copy_(as_integers(original).where(bits == as_integers(noise), bits))
             seen.copies, seen.results = [], []
-        for tensor, original in undamaged:
-            tensor.copy_(original)
         self._unverified, self._storages, self._owners = [], {}, {}
 
 
@@ -149,6 +147,9 @@ class Holder:
 
     def take(self, tensors: Sequence[Tensor], codes: Sequence[int], call: Sequence[int]) -> bool:
         self.launches += 1
+        # Not at the scan: a side stream that forked before it could be given that memory at once.
+        if not self._run:
+            self._alive.clear()
         cue = next(self._cues, _Cue(None))
         stream = _current_stream(self._buffers)
         self._stream = self._stream or stream
@@ -168,12 +169,11 @@ class Holder:
         return True
 
     def finish(self) -> None:
-        """Scan what is held, and let it go."""
+        """Scan what is held. The next launch lets it go."""
         run, self._run = self._run, []
         if run and self._table:
             with torch.get_device_module(self._buffers.ledger.device).stream(self._stream):
                 self._table.scan(run)
-        self._alive.clear()
 
 
 def _signature(tensors: Sequence[Tensor], codes: Sequence[int], call: Sequence[int]) -> Hashable:
@@ -187,14 +187,14 @@ def _current_stream(buffers: Buffers) -> Any:
 
 
 def _noise(like: Tensor, seed: int) -> Tensor:
-    """Make small finite values, without drawing on the engine's random numbers."""
-    steps = torch.arange(seed, seed + like.numel(), device=like.device).view(like.shape)
-    return (steps % 13 + 1) / 16
+    """Make one row of small finite values, without drawing on the engine's random numbers."""
+    steps = torch.arange(seed, seed + like.shape[1:].numel(), device=like.device)
+    return ((steps % 13 + 1) / 16).view(like.shape[1:]).to(like.dtype)
 
 
 def _outlives_the_step(code: int) -> bool:
     """Whether an operand is the cache or the step's index of it, which no reference prolongs."""
-    return _keep(code) < layout.WHOLE or _rule(code) == layout.HAZARD
+    return _keep(code) < layout.WHOLE or bool(code & layout.CACHED)
 
 
 def _is_result(code: int) -> bool:

@@ -92,6 +92,7 @@ ALLOW_MASK = 1 << 27
 # The operand's vectors along axis 2 lie in slots, which an int32 map names. Its strides are those
 # of the gathered copy. Two words that it does not need hold the map's address and the slots' count.
 MAPPED = 1 << 28
+CACHED = 1 << 29  # it holds what earlier steps left
 MAP_ADDRESS, MAP_SLOTS = STRIDES + 3, OFFSET
 NAME_SHIFT = 32
 

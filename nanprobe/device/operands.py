@@ -30,4 +30,5 @@ def _code(index: int, operand: Operand) -> int:
         | numbers[operand.keep.name] << layout.KEEP_SHIFT
         | numbers[operand.scan.name] << layout.RULE_SHIFT
         | flag << layout.FLAG_SHIFT
+        | layout.CACHED * (operand.role == Role.CACHE)
     )

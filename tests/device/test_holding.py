@@ -1,5 +1,6 @@
 """Which launches of a captured forward share a scan, in the rig's graphs."""
 
+import weakref
 from collections import deque
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from nanprobe.device import holding, ops
 from nanprobe.device.holding import Rehearsal
+from nanprobe.engines.vllm.sites import recurrent_state
 from rig import graphs
 from tests.device.harness import Bench, same_bits
 
@@ -141,9 +143,37 @@ def test_a_capture_that_ends_early_still_scans_what_it_holds():
     model.check_every_site()
 
 
-def test_the_rehearsal_puts_the_results_back():
+def test_the_rehearsal_leaves_no_noise_in_a_buffer_that_sites_share():
     bench, result = Bench("torch", torch.device("cpu")), torch.full((ROWS, WIDTH), 7.0)
     with ops.intercepted((rehearsal := Rehearsal(bench.buffers)).take):
-        bench.sites[0].probe({"output": result})
+        for site in bench.sites:
+            result[0] = site.index + 2  # and no kernel writes the padding
+            site.probe({"output": result})
     rehearsal.finish()
-    assert result.eq(7).all()
+    assert (result[0].unique().tolist(), result[1:].unique().tolist()) == ([4], [7])
+
+
+def test_a_cache_that_all_sites_read_takes_none_of_the_budget(monkeypatch):
+    monkeypatch.setattr(holding, "HELD_BYTES", SITES * ROWS * ROW_BYTES)
+    bench, kept = Bench("torch", torch.device("cpu"), sites=SITES), torch.ones(holding.HELD_BYTES)
+    with ops.intercepted((rehearsal := Rehearsal(bench.buffers)).take):
+        for site in bench.sites:
+            site.operands = recurrent_state.OPERANDS
+            site.probe({"output": torch.ones(ROWS, WIDTH), "kept": kept})
+    assert (len(rehearsal.finish().tables), rehearsal.overwritten) == (1, set())
+
+
+def test_operands_stay_alive_past_their_scan_until_the_next_site(monkeypatch):
+    """A side stream that forked before the scan would not wait for it."""
+    monkeypatch.setattr(holding, "HELD_BYTES", 5 * ROWS * ROW_BYTES)
+    results, alive = [], []
+
+    def count(site, result):
+        results.append(weakref.ref(result))
+        alive.append(sum(each() is not None for each in results))
+
+    model = Model()
+    model.rehearse()
+    model.after = count
+    model.capture()
+    assert alive == [1, 2, 3, 4, 5] * 2

@@ -21,6 +21,7 @@ from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.older import runner_v1
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.errors import log, log_failure
+from nanprobe.text import listed
 from nanprobe.tracer.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -157,15 +158,15 @@ class _FullGraphs:
                 del vars(runner)[_SCALING]
 
     def _report(self) -> None:
-        if names := [self._plan.sites[index].name for index in sorted(self._overwritten)]:
-            log.info(
-                "nanprobe: in full graphs, %d of %d probes share a scan. These sites keep their "
-                "own, since the engine overwrites an operand: %s%s.",
-                self._held,
-                self._launches,
-                ", ".join(names[:_NAMED]),
-                f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "",
-            )
+        if self._held == self._launches:
+            return
+        names = [self._plan.sites[index].name for index in sorted(self._overwritten)]
+        log.info(
+            "nanprobe: in full graphs, %d of %d probes share a scan. The rest launch their own.%s",
+            self._held,
+            self._launches,
+            f" The engine overwrites an operand of {listed(names, _NAMED)}." if names else "",
+        )
 
 
 class _Spared:

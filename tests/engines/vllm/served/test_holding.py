@@ -112,7 +112,7 @@ def test_a_site_whose_operand_is_overwritten_keeps_its_own_probe(model, tmp_path
     with traced_engine(model("nvfp4"), tmp_path, **options) as traced:
         # What is held is scanned first. The one site that follows is not worth a table.
         assert traced.launches_in_a_graph() == ["scan_held", "probe", "probe"]
-        assert "overwrites an operand: model.layers.2.self_attn" in traced.engine.log
+        assert "overwrites an operand of model.layers.2.self_attn" in traced.engine.log
         for layer in (1, 2):
             _, [incident] = traced.run(PROMPTS, Fault("decode", layer=layer, min_kv_len=22))
             assert blame(incident) == ("attention.decode", layer, "computed")

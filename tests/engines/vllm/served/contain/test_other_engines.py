@@ -59,7 +59,10 @@ def test_a_draft_model(tmp_path):
 
 
 def _make_decisive(worker):
-    decisive({name: weight.data for name, weight in worker.get_model().named_parameters()})
+    weights = {name: weight.data for name, weight in worker.get_model().named_parameters()}
+    # These layers would drown the token's own embedding, and leave near ties.
+    next(each for name, each in weights.items() if name.endswith("embed_tokens.weight")).mul_(4)
+    decisive(weights)
 
 
 def test_recurrent_state(tmp_path):

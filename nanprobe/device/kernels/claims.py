@@ -14,7 +14,7 @@ import triton.language as tl
 from nanprobe.device import layout
 from nanprobe.device.kernels.words import Head, View, field, integer
 
-# A row's word of marks and the shift of its own, its mark, LAST_HIT, and this launch's hit.
+# A row's word of marks and the shift of its own, its mark, and this launch's hit.
 Standing: TypeAlias = tl.tuple
 
 
@@ -27,13 +27,13 @@ def standing_of(ledger: tl.tensor, head: Head, row: tl.tensor) -> Standing:
     last = tl.atomic_or(ledger + layout.LAST_HIT, 0, sem="relaxed")
     # Launches run one after another, so all of this launch's programs reach the same number.
     is_open = (last & 0x7FFFFFFF) == head[layout.SITE] + 1
-    return word, shift, mark, last, (last >> 32) + tl.where(is_open, 0, 1)
+    return word, shift, mark, (last >> 32) + tl.where(is_open, 0, 1)
 
 
 @triton.jit
 def is_news(standing: Standing) -> tl.tensor:
     """Whether a bad value in the row would matter. It does not if the row was bad earlier."""
-    mark, number = standing[2], standing[4]
+    mark, number = standing[2], standing[3]
     earlier = mark & layout.MARK_HIT
     return ((earlier == 0) | (earlier == number)) & ((mark & layout.MARK_IGNORED) == 0)
 
@@ -43,14 +43,15 @@ def claim_row(
     ledger: tl.tensor, head: Head, view: View, standing: Standing, flags: tl.tensor
 ) -> tl.tensor:
     """Note a bad row that is news. Returns 1 if it opened the first hit and took the arena."""
-    word, shift, mark, last, number = standing
+    word, shift, mark, number = standing
     site, has_arena = head[layout.SITE], integer(0)
     if ((mark & layout.MARK_POISONED) != 0) & (head[layout.EXPECTS_POISON] != 0):
         tl.atomic_or(ledger + word, integer(layout.MARK_IGNORED) << shift, sem="relaxed")
     elif number <= layout.MAX_HITS:
         hit = ledger + layout.HITS + (number - 1) * layout.HIT_WORDS
         latest = number << 32 | (site + 1)
-        before = tl.atomic_cas(ledger + layout.LAST_HIT, last, latest, sem="relaxed")
+        # Not a compare-and-swap, whose result Triton 3.5 cannot compile. Numbers only grow.
+        before = tl.atomic_max(ledger + layout.LAST_HIT, latest, sem="relaxed")
         tl.atomic_or(hit + layout.HIT_FLAGS, flags, sem="relaxed")
         tl.atomic_or(ledger + word, number << shift, sem="relaxed")
         if (before >> 32) < number:

@@ -104,7 +104,7 @@ def summarize(record: Record) -> str:
         what = what[0].upper() + what[1:]
     kind = kind_named(origin.kind)
     sentence = kind.sentence or wording_of(record).sentence
-    if not record.batch.affected:
+    if not record.batch.affected and record.cause != Cause.MANUAL:
         sentence = kind.sentence_if_no_request or sentence
     when = _WHEN.get(record.batch.purpose, "while serving")
     if record.bad_weights:

@@ -15,7 +15,6 @@ from prometheus_client import REGISTRY, CollectorRegistry, multiprocess
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from nanprobe.engines.common.patching import observe
 from nanprobe.errors import IncidentError, log, log_failure
 from nanprobe.incident.metrics import families
 from nanprobe.incident.workers import (
@@ -51,7 +50,7 @@ class OwnWorkers:
 
     def await_incidents(self, engines: object, *_: object, **__: object) -> None:
         """Give workers time to finish their incidents, before the engine is killed."""
-        if engines in self._waited:  # vLLM shuts them down more than once
+        if engines in self._waited:  # an engine may shut them down more than once
             return
         self._waited.add(engines)
         self.latest()  # the first read is the slow one
@@ -99,7 +98,9 @@ class OwnWorkers:
 
 def add_metrics(workers: OwnWorkers) -> None:
     """Register the workers' metrics. That costs nothing until /metrics is read."""
-    collector = _Heartbeats(workers)
+    from nanprobe.engines.common.patching import observe  # and so torch, which `Heartbeats` lacks
+
+    collector = Heartbeats(workers)
 
     def add(
         _: None, __: object, registry: CollectorRegistry | None, *___: object, **____: object
@@ -108,11 +109,11 @@ def add_metrics(workers: OwnWorkers) -> None:
             registry.register(collector)
 
     REGISTRY.register(collector)
-    # With several API servers, or PROMETHEUS_MULTIPROC_DIR, vLLM serves a registry of its own.
+    # With several API servers, or PROMETHEUS_MULTIPROC_DIR, an engine serves its own registry.
     observe(multiprocess.MultiProcessCollector, "__init__", after=add)
 
 
-class _Heartbeats(Collector):
+class Heartbeats(Collector):
     def __init__(self, workers: OwnWorkers) -> None:
         self._workers = workers
 

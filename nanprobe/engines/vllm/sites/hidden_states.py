@@ -7,11 +7,10 @@ reaches the first layer's attention as a bad input.
 
 import torch
 
+from nanprobe.engines.common.between import EMBEDDINGS_SITE
 from nanprobe.engines.vllm.plan import Plan
 from nanprobe.operations.dense import EMBEDDINGS, HIDDEN_STATES
 from nanprobe.tracer.site import Site
-
-EMBEDDINGS_SITE = "input_embeddings"
 
 
 def watch_embeddings(plan: Plan) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nanprobe.device import layout
-from nanprobe.engines.common import formulas
+from nanprobe.engines.common import formulas, selections
 from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.older import runner_early_v2, runner_v1, sampler_early_v2, sampler_v1
 from nanprobe.engines.vllm.plan import Plan
@@ -17,7 +17,6 @@ from nanprobe.engines.vllm.sites import sampler
 from nanprobe.engines.vllm.sites.hidden_states import watch_output
 from nanprobe.engines.vllm.weights import linears
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.numerics.formats import non_finite
 from nanprobe.operations.dense import LOGITS
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.writer.snapshots import Selection
@@ -25,7 +24,6 @@ from nanprobe.tracer.writer.snapshots import Selection
 if TYPE_CHECKING:
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-_HEAD_ROWS = 64  # the whole head may exceed the arena
 _ONE_ROW_A_REQUEST = {"AutoRegressiveSpeculator", "MultiModuleMTPSpeculator"}
 _ONE_ROW_A_REQUEST |= runner_early_v2.ONE_ROW_A_REQUEST
 
@@ -98,39 +96,8 @@ def _head_scalars(plan: Plan) -> dict[str, Any]:
 
 
 def _select_head_rows(head: VocabParallelEmbedding, snapshot: Snapshot) -> Selection:
-    """Choose the head's rows to save: from the first bad logit, or around the largest one."""
-    selection, rows = Selection({}), snapshot.held_bad_rows()
-    if "output" not in snapshot.tensors or not len(rows):
-        return selection
-    logits = snapshot.tensors["output"].take(rows[:1])[0]
-    bad = non_finite(logits, allow_mask=True)
-    start, stop = head.shard_indices.org_vocab_start_index, head.shard_indices.org_vocab_end_index
-    own = logits[start:stop]
-    if not linears.is_unquantized(head):
-        # No reference reads a packed head, so only the search for a bad scale needs it.
-        selection.update(linears.parameters(head, "lm_head") if bad.any() else {})
-    elif bad[start:stop].any():
-        first = int(bad[start:stop].nonzero()[0])
-        selection.add(_head_rows(head, start, first, len(own)), needed=True)
-    elif bad.any():
-        selection.missing.append("another rank's part of lm_head")
-    elif len(own):
-        first = max(0, min(int(own.argmax()), len(own) - _HEAD_ROWS))
-        selection.add(_head_rows(head, start, first, len(own)), needed=False)
-    return selection
-
-
-def _head_rows(
-    head: VocabParallelEmbedding, start: int, first: int, count: int
-) -> dict[str, torch.Tensor]:
-    """Slice those rows of the head. Its rows from `count` on are padding."""
-    whole = {name: getattr(head, name, None) for name in ("weight", "bias")}
-    kept = slice(first, min(first + _HEAD_ROWS, count))
-    return {
-        f"lm_head.{name}[{start + first}:]": tensor[kept]
-        for name, tensor in whole.items()
-        if tensor is not None
-    }
+    packed = None if linears.is_unquantized(head) else linears.parameters(head, "lm_head")
+    return selections.head_rows(head, packed, snapshot)
 
 
 def watch_draft(plan: Plan) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from torch import Tensor, nn
 
 from nanprobe.device.operands import OperandTable
+from nanprobe.engines.common import selections
 from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm import tactics
 from nanprobe.engines.vllm.older import fused_moe_layer
@@ -16,12 +17,10 @@ from nanprobe.engines.vllm.plan import Plan
 from nanprobe.engines.vllm.sites import sharding
 from nanprobe.engines.vllm.sites.pooled_experts import PooledExperts
 from nanprobe.engines.vllm.weights import expert_format, linears
-from nanprobe.errors import UnavailableError, log_failure
+from nanprobe.errors import log_failure
 from nanprobe.incident import Role
 from nanprobe.incident.snapshot import Snapshot
-from nanprobe.operations.common.diagnosis import describe
 from nanprobe.operations.moe import MOE, routing
-from nanprobe.text import numbered
 from nanprobe.tracer.site import Site
 from nanprobe.tracer.writer.snapshots import WEIGHT_BUDGET, Selection
 
@@ -217,42 +216,9 @@ def _select_weights(runner: MoERunner, snapshot: Snapshot) -> Selection:
     selection = Selection(whole)
     if (shared := shared_experts(runner)) is not None:
         weights = linears.parameters(shared, "shared_experts")
-        selection.add(weights, needed=_is_suspect(snapshot, "shared_output"))
-    try:
-        _add_experts(selection, by_expert, snapshot)
-    except UnavailableError as error:
-        selection.notes.append(f"The experts' weights are left out, because {error}.")
-        if _is_suspect(snapshot, "output"):
-            selection.missing.append("the experts' weights")
+        selection.add(weights, needed=selections.is_suspect(snapshot, "shared_output"))
+    selections.add_experts(selection, by_expert, snapshot)
     return selection
-
-
-def _add_experts(selection: Selection, by_expert: dict[str, Tensor], snapshot: Snapshot) -> None:
-    """Add the experts of one bad row after another, while they fit. One row decides the cause."""
-    by_row, places = routing.experts_of_bad_rows(snapshot), routing.local_places(snapshot)
-    if not by_row:
-        raise UnavailableError("the rows' routing was not kept")
-    room = snapshot.scalars[WEIGHT_BUDGET] - sum(each.nbytes for each in selection.values())
-    size = sum(tensor[0].nbytes for tensor in by_expert.values())
-    rows: list[int] = []
-    chosen: set[int] = set()
-    for row, used in by_row.items():
-        more = chosen | (places.keys() & used)
-        if rows and more != chosen and len(more) * size > room:
-            break
-        rows.append(row)
-        chosen = more
-    weights = {
-        f"experts.{expert}.{name}": tensor[places[expert]]
-        for expert in sorted(chosen)
-        for name, tensor in by_expert.items()
-    }
-    selection.add(weights, needed=_is_suspect(snapshot, "output"))
-    if len(rows) < len(snapshot.bad_rows) and len(chosen) < len(places):
-        selection.notes.append(
-            f"Of {len(snapshot.bad_rows):,} rows, only the experts of {numbered('row', rows)} "
-            "were kept and examined."
-        )
 
 
 def _routing_weights(runner: MoERunner) -> dict[str, Tensor]:
@@ -278,10 +244,3 @@ def _describe_shared(shared: nn.Module) -> dict[str, Any]:
     closing = (each for each in shared.children() if isinstance(each, RowParallelLinear))
     is_summed_over_ranks = any(each.reduce_results and each.tp_size > 1 for each in closing)
     return found if is_summed_over_ranks else found | linears.structure(shared, "shared_experts")
-
-
-def _is_suspect(snapshot: Snapshot, output: str) -> bool:
-    """Whether this output is bad. If it is finite, the weights behind it are not the cause."""
-    if output not in snapshot.tensors:
-        return output in snapshot.omitted
-    return describe(snapshot, output, snapshot.bad_row_numbers) is not None

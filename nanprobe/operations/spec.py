@@ -25,6 +25,7 @@ class Keep(Enum):
     KEYS = auto()  # axis 0 is the keys, and axis 1 is the head
     WHOLE = auto()
     PAGES = auto()  # a paged cache, of which only the pages that TABLE names are copied
+    # If its rows have a stride of 0, they are one list, and KEY_STARTS says where each begins.
     TABLE = auto()
     LENGTHS = auto()
     QUERY_STARTS = auto()

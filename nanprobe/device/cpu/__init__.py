@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nanprobe.device import layout
 from nanprobe.device.cpu.capture import capture
+from nanprobe.device.cpu.page_index import index_pages
 from nanprobe.device.cpu.scan import peak
 from nanprobe.device.cpu.states import scan_states_after, scan_states_before
 from nanprobe.device.cpu.table import read_table
@@ -15,7 +16,7 @@ from nanprobe.device.launch import Launch, arrange, choose_scans, split_map, wit
 from nanprobe.device.operands import field
 from nanprobe.numerics.formats import DTYPES, FLOATS, magnitudes
 
-__all__ = ["begin", "probe", "scan_held", "scan_states_after", "scan_states_before"]
+__all__ = ["begin", "index_pages", "probe", "scan_held", "scan_states_after", "scan_states_before"]
 
 _DTYPE_WORDS = {dtype: index << 32 for index, dtype in enumerate(DTYPES)}
 

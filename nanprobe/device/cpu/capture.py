@@ -141,6 +141,9 @@ class _Pages:
         if self.present:
             self._cache, self._page_size = by_keep[layout.PAGES], page_size
             self._table, self._lengths = by_keep[layout.TABLE], by_keep[layout.LENGTHS]
+            is_one_list = self._table.stride(0) == 0 and layout.KEY_STARTS in by_keep
+            firsts = by_keep[layout.KEY_STARTS].clamp(min=0).tolist() if is_one_list else []
+            self._firsts = firsts + [0] * len(self._table)
             shape, strides = self._cache.shape, self._cache.stride()
             self._page_bytes = shape[1] * span(shape[2:], strides[2:]) * self._cache.itemsize
 
@@ -178,8 +181,8 @@ class _Pages:
     def _blocks(self, request: int) -> list[list[int]]:
         """List the null block, and then each request's blocks from last to first."""
         rows = slice(None) if request < 0 else slice(request, request + 1)
-        pairs = zip(self._table[rows], self._lengths[rows].tolist(), strict=False)
-        pages = (row[: -(-max(length, 0) // self._page_size)] for row, length in pairs)
+        own = zip(self._table[rows], self._firsts[rows], self._lengths[rows].tolist(), strict=False)
+        pages = (row[at:][: -(-max(length, 0) // self._page_size)] for row, at, length in own)
         lists = (each.tolist()[::-1] for each in pages)
         return [[0], *(each[:1] if at in self.spared else each for at, each in enumerate(lists))]
 

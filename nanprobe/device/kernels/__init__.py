@@ -9,9 +9,10 @@ from nanprobe.device import layout
 from nanprobe.device.arguments import Describer, tagged
 from nanprobe.device.kernels import entry, held
 from nanprobe.device.kernels.launcher import Launcher
+from nanprobe.device.kernels.page_index import index_pages
 from nanprobe.device.kernels.states import scan_states_after, scan_states_before
 
-__all__ = ["begin", "probe", "scan_held", "scan_states_after", "scan_states_before"]
+__all__ = ["begin", "index_pages", "probe", "scan_held", "scan_states_after", "scan_states_before"]
 
 INTERPRETED = not isinstance(entry.probe_kernel, triton.JITFunction)
 LAUNCHERS = {

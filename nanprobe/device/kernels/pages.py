@@ -142,13 +142,17 @@ def _columns_of(arena: tl.tensor, index: tl.tensor, scope: tl.tensor) -> tl.tupl
     A healthy request's newest page is kept, since only its unused slots can hold a bad value.
     """
     page_size = tl.load(arena + layout.PAGE_SIZE)
-    longest = _view_of(arena, layout.TABLE)[layout.SIZES + 1] * page_size
+    table, first = _view_of(arena, layout.TABLE), integer(0)
+    if (table[layout.STRIDES] == 0) & (tl.load(arena + layout.INDEX_OF + layout.KEY_STARTS) > 0):
+        first = index_at(_view_of(arena, layout.KEY_STARTS), index, first)
+        first = clamp(first, 0, table[layout.SIZES + 1])
+    longest = (table[layout.SIZES + 1] - first) * page_size
     length = index_at(_view_of(arena, layout.LENGTHS), index, integer(0))
     oldest, pages = integer(0), tl.cdiv(clamp(length, 0, longest), page_size)
     has_starts = tl.load(arena + layout.INDEX_OF + layout.QUERY_STARTS) > 0
     if (scope == layout.BAD_REQUESTS) & has_starts & (pages > 1):
         oldest = tl.where(_is_bad(arena, index), 0, pages - 1)
-    return oldest, pages
+    return first + oldest, first + pages
 
 
 @triton.jit

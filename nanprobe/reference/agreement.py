@@ -136,6 +136,8 @@ def format_of(snapshot: Snapshot, result: str = "output") -> str:
             elif family == "mxfp4" or is_weight_only:
                 family = "int4"
             found.add(_LAYOUTS.get(family, "fp32"))
+    if snapshot.scalars.get("has_8_bit_activations"):
+        found.add("FP8")
     if "NVFP4" in found and snapshot.scalars.get("input_is") == "residual":
         found.add("NVFP4 after a norm")
     return max(found, key=list(TOLERANCES).index)

@@ -90,6 +90,7 @@ KV_WRITE = _operation(
     operands=(
         Operand("output", Role.OUTPUT, scan=Scan.FINITE),
         *_LATENTS,
+        *(Operand(name, Role.INPUT, scan=Scan.FINITE) for name in "kv"),  # in place of those
         _index("slot_mapping"),
         _NULL_BLOCK,
     ),

@@ -117,7 +117,8 @@ def _merge(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
 
 def _write_cache(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
     """Compute what the slots should hold. A format with scales in each row is not rounded."""
-    parts = [snapshot.rows_of(name, rows, dtype).flatten(1) for name in ("kv_c", "k_pe")]
+    names = ("k", "v") if "k" in snapshot.tensors else ("kv_c", "k_pe")
+    parts = [snapshot.rows_of(name, rows, dtype).flatten(1) for name in names]
     entries, stored = torch.cat(parts, 1), snapshot.operand("output").tensor
     if fp8.is_fp8(stored):
         entries = fp8.rounded(entries / float(snapshot.scalar("k_scale")), stored.dtype)

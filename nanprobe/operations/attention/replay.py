@@ -12,7 +12,7 @@ from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.numerics.formats import as_integers
 from nanprobe.numerics.fp8 import is_fp8
 from nanprobe.operations.attention import ATTENTION, MERGE, MLA_DECODE, MLA_PREFILL
-from nanprobe.operations.attention.kernels import mla_decode, ordinary, prefill
+from nanprobe.operations.attention.kernels import mla_decode, ordinary, prefill, wrappers
 from nanprobe.operations.attention.reference import paged_requests
 from nanprobe.operations.common.call import Kernel, Prepare
 from nanprobe.operations.common.replay import (
@@ -159,6 +159,10 @@ def _backend(name: str, prepare: Prepare, package: str = "vllm") -> Kernel:
     return Kernel(name, prepare, recorded_as=f"{name}$", packages=(package,))
 
 
+def _wrapper(name: str, prepare: Prepare, backend: str) -> Kernel:
+    return Kernel(name, prepare, recorded_as=f"{backend}$", packages=("flashinfer",))
+
+
 _PAGED_WHAT_IFS = (
     ZERO_PADDING,
     Change(
@@ -186,6 +190,7 @@ REPLAYS = {
             _flash_attn(3),
             _flash_attn(2),
             _backend("TRTLLM_RAGGED", prefill.trtllm_ragged_call, "flashinfer"),
+            _wrapper("FLASHINFER_RAGGED", wrappers.ragged_call, "FlashInferMLA"),
         ]
     ),
     MERGE: Replay([Kernel("MERGE_ATTN_STATES", prefill.merge_call, "merge_attn_states")]),
@@ -196,6 +201,7 @@ REPLAYS = {
             _backend("FLASHMLA", mla_decode.flashmla_call),
             _backend("TOKENSPEED_MLA", mla_decode.tokenspeed_call, "tokenspeed_mla"),
             _backend("TRITON_MLA", mla_decode.triton_mla_call),
+            _wrapper("FLASHINFER_MLA_WRAPPER", wrappers.mla_call, "FlashInferMLA"),
         ]
     ),
     ATTENTION: _paged(
@@ -203,6 +209,7 @@ REPLAYS = {
             _backend("TRITON_ATTN", ordinary.triton_attn_call),
             _backend("FLASH_ATTN", ordinary.flash_attn_call),
             _backend("FLASHINFER", ordinary.flashinfer_call, "flashinfer"),
+            _wrapper("FLASHINFER_WRAPPER", wrappers.ordinary_call, "FlashInfer"),
         ]
     ),
 }

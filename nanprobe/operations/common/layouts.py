@@ -92,6 +92,12 @@ def _nvfp4(stored: Weights, outputs: slice) -> Tensor:
     return trtllm.unshuffle(matrix) if stored.layout == "nvfp4.trtllm" else matrix
 
 
+def _int4(stored: Weights, outputs: slice) -> Tensor:
+    pairs = stored.weight[outputs].contiguous().view(torch.uint8)
+    codes = torch.stack([pairs & 15, pairs >> 4], 2).flatten(1)
+    return _scaled(_offset_values(codes, None), needed(stored.scale)[outputs])
+
+
 def _int4_trtllm(stored: Weights, outputs: slice) -> Tensor:
     pairs = trtllm.unblock(stored.weight[:, outputs]).view(torch.int8)
     values = torch.stack([pairs << 4 >> 4, pairs >> 4], 2).flatten(1).float()
@@ -185,6 +191,7 @@ LAYOUTS = {
     "nvfp4.trtllm": Layout(_nvfp4, _in_pairs, None, "up_even"),
     "nvfp4.marlin": _MARLIN,
     "nvfp4.humming": _HUMMING,
+    "int4.plain": Layout(_int4, lambda outputs, words: (outputs, 8 * words), takes_16_bits=True),
     "int4.marlin": _MARLIN,
     "int4.humming": _HUMMING,
     "int4.humming_signed": _HUMMING,

@@ -63,6 +63,7 @@ def _moe(snapshot: Snapshot, rows: Tensor, dtype: torch.dtype) -> Stages:
         output = _in_recorded_order(snapshot, rows, parts) + 0 * weights.sum(1)[:, None, None]
     else:
         output = (parts if on_input else parts * weights[..., None]).sum(1)
+        output = output * float(snapshot.scalars.get("output_scale", 1))
     return stages | _shared(snapshot, rows, dtype) | {"output": output}
 
 

@@ -1,5 +1,7 @@
 """The sampler. An incident's kind names the stage that spoiled the row, as in `sampler.min_p`."""
 
+from dataclasses import replace
+
 from nanprobe.incident import Role
 from nanprobe.operations.spec import Columns, Kind, Operand, Operation, Scan
 
@@ -28,5 +30,16 @@ SAMPLER = Operation(
     follows_request=True,
 )
 
-OPERATIONS = (SAMPLER,)
+# For a sampler that works in place, whose input is gone but was scanned by the site before.
+SAMPLER_STAGE = replace(
+    SAMPLER,
+    name="sampler_stage",
+    operands=(
+        Operand("output", Role.OUTPUT, scan=Scan.CANDIDATES),
+        Operand("probabilities", Role.OUTPUT, scan=Scan.FINITE),
+    ),
+    why_no_reference="the sampler works in place, so its input was not kept",
+)
+
+OPERATIONS = (SAMPLER, SAMPLER_STAGE)
 KINDS = (SAMPLER.kind, _DRAW)

@@ -13,8 +13,8 @@ from nanprobe.errors import UnavailableError
 from nanprobe.incident import Cause
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics.formats import dtype_name
-from nanprobe.operations.common.diagnosis import Diagnosis, Finding
-from nanprobe.operations.sampler import SAMPLER
+from nanprobe.operations.common.diagnosis import Diagnosis, Finding, describe_all
+from nanprobe.operations.sampler import SAMPLER, SAMPLER_STAGE
 from nanprobe.operations.sampler.reference import (
     Parameters,
     Rebuilt,
@@ -226,4 +226,13 @@ def _describe_outcome(snapshot: Snapshot, row: int) -> list[str]:
     return lines
 
 
-DIAGNOSES = {SAMPLER: Diagnosis(decide=examine)}
+def _examine_stage(snapshot: Snapshot) -> Finding:
+    seen = describe_all(snapshot, snapshot.outputs, snapshot.bad_row_numbers)
+    stage = snapshot.scalars.get("stage")
+    is_own = set(snapshot.bad_rows) <= set(snapshot.scalars.get("extreme_rows", ()))
+    seen += [f"These rows were finite before {stage}."]
+    seen += ["The request's repetition penalty or logit bias is extreme."] * is_own
+    return Finding(Cause.COMPUTED, seen, by_request=is_own)
+
+
+DIAGNOSES = {SAMPLER: Diagnosis(decide=examine), SAMPLER_STAGE: Diagnosis(decide=_examine_stage)}

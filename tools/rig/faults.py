@@ -17,6 +17,7 @@ Leaf = Literal[
     "cache_write",
     "cache_gather",
     "moe",
+    "cpu_experts",
     "attention",
     "indexer",
     "convolution",

@@ -15,20 +15,22 @@ from torch import Tensor, UntypedStorage
 _GRAIN = 512  # bytes, as on CUDA
 
 _blocks: dict[int, Tensor] = {}  # by address
-_free: defaultdict[int, list[int]] = defaultdict(list)  # addresses, by size
+_free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)  # addresses, by stream and size
+stream = 0  # a block goes only to later kernels of the one on which it was allocated
 
 
 def move_in(storage: UntypedStorage) -> UntypedStorage:
     """Gives a block with the same bytes. The result owns it."""
     size = -(-storage.nbytes() // _GRAIN) * _GRAIN
-    if not _free[size]:
+    free = _free[stream, size]
+    if not free:
         block = torch.empty(size, dtype=torch.uint8, device="cpu")
         _blocks[block.data_ptr()] = block
-        _free[size].append(block.data_ptr())
-    address = _free[size].pop()
+        free.append(block.data_ptr())
+    address = free.pop()
     ctypes.memmove(address, storage.data_ptr(), storage.nbytes())
     memory = _memory(address, storage.nbytes())
-    weakref.finalize(memory, _free[size].append, address).atexit = False
+    weakref.finalize(memory, free.append, address).atexit = False
     return _as_storage(memory)
 
 

@@ -55,6 +55,12 @@ class Graph:
         """The recorded kernels in order, such as "aten::mm", "triton::scan" or "leaf::decode"."""
         return [entry.name for entry in self._entries]
 
+    def move_last(self, first: int, to: int) -> int:
+        """Moves the entries from `first` on to an earlier place, and counts them."""
+        moved = self._entries[first:]
+        self._entries[to:] = moved + self._entries[to:first]
+        return len(moved)
+
     def capture_begin(self, *_: Any, **__: Any) -> None:
         if is_capturing():
             raise RuntimeError("this thread is already capturing a graph")
@@ -90,6 +96,10 @@ def capture(cuda_graph: Graph, pool: Any = None, *_: Any, **__: Any) -> Iterator
         yield
     finally:
         cuda_graph.capture_end()
+
+
+def capturing() -> Graph | None:
+    return _thread.graph
 
 
 def is_capturing() -> bool:

@@ -46,7 +46,7 @@ class EngineProcess(ABC):
         self.log_path = self.folder / "engine.log"
         self._timeout = timeout
         overrides = {GPU: gpu, FAKE_REQUESTS: "1" if fake_requests else "", **(env or {})}
-        self._environment = child_environment(self.folder, cache, overrides)
+        self._environment = self._make_environment(cache, overrides)
         self._faults = FaultFolder(self.folder)
         self.plant(*faults)
         self._process: Process | None = None
@@ -84,7 +84,7 @@ class EngineProcess(ABC):
         return self._faults.witnesses()
 
     def stop(self) -> None:
-        """Lets vLLM shut down, and then kills whatever is left of its process group."""
+        """Lets the engine shut down, and then kills whatever is left of its process group."""
         process = self._process
         if process is None:
             return
@@ -98,6 +98,9 @@ class EngineProcess(ABC):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             _await_empty_group(process.pid)
+
+    def _make_environment(self, cache: Path | None, overrides: Mapping[str, str]) -> dict[str, str]:
+        return child_environment(self.folder, cache, overrides)
 
     @abstractmethod
     def _start(self) -> None:

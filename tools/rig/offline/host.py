@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import runpy
 import sys
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -14,29 +13,16 @@ from typing import Any
 import torch
 
 from rig import environment
-from rig.faults import Fault, FaultFolder
 from rig.inside import interpreter
-from rig.inside.cpu_platform import DEVICE_MEMORY
-from rig.leaves.injection import Injector, Step
-from rig.offline import kernels
-
-# With no scheduler to ask, every row is live, and every sequence is long enough.
-_STEP = Step(served=True, real_tokens=sys.maxsize, longest_sequence=sys.maxsize)
-
-
-class _Anywhere(FaultFolder):
-    def plan(self) -> tuple[str, list[Fault]]:
-        name, faults = super().plan()
-        anywhere = {"layer": None, "rank": None, "dp_rank": None, "draft": None}
-        return name, [replace(fault, **anywhere) for fault in faults]  # type: ignore[arg-type]
+from rig.offline import anywhere, kernels
 
 
 def main(connection: "Connection[Any, Any]") -> None:
     folder = Path(os.environ[environment.FOLDER])
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     interpreter.install()
-    binder = kernels.install(Injector(_Anywhere(folder), 0, 0, lambda: _STEP))
-    _pass_for_a_gpu()
+    binder = kernels.install(anywhere.injector(folder))
+    anywhere.pass_for_a_gpu()
     gc.freeze()
     with contextlib.suppress(EOFError):
         while True:
@@ -46,15 +32,6 @@ def main(connection: "Connection[Any, Any]") -> None:
             child.join()
             connection.send(child.exitcode)
     del binder  # its operators had their kernels until here
-
-
-def _pass_for_a_gpu() -> None:
-    accelerator: Any = torch.accelerator
-    device: Any = torch.cpu
-    accelerator.current_accelerator = lambda check_available=False: torch.device("cpu")
-    accelerator.current_device_index = lambda: "cpu"
-    device.mem_get_info = lambda: (DEVICE_MEMORY, DEVICE_MEMORY)
-    device.empty_cache = lambda: None
 
 
 def _run(command: list[str], directory: str, folder: Path) -> None:

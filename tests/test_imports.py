@@ -65,6 +65,8 @@ def test_only_its_plugin_and_native_replay_know_vllm_and_nothing_knows_the_rig()
     others = everything - native - set(files_of("engines/vllm"))
     assert "rig" not in {name[0] for name in imported_by(everything)}
     assert {"vllm", "flashinfer"}.isdisjoint(name[0] for name in imported_by(others))
+    elsewhere = everything - set(files_of("engines/sglang"))
+    assert "sglang" not in {name[0] for name in imported_by(elsewhere)}
 
 
 @pytest.mark.parametrize("part", DRIVERS)

@@ -3,6 +3,7 @@
 vLLM builds an engine request's id as CHOICE_ + the reply's id + a part + a random suffix. CHOICE_
 is there when n > 1. The part numbers a completion's prompts (-0), and a response's turns or a chat
 batch's conversations (_0). Callers may choose ids, so "job" must not be taken for "job-1".
+SGLang uses the reply's id as it is.
 """
 
 import re
@@ -17,7 +18,7 @@ from nanprobe.incident.record import Request
 _CHOICE = re.compile(r"\A\d{1,5}_")
 _RANDOM = re.compile(r"(?:-[0-9a-f]{16,32}-beam-\d{1,5})?(?:-[0-9a-f]{8})?\Z")
 _PART = re.compile(r"(cmpl-.+)-\d{1,5}|(resp_.+)_\d{1,5}|(chatcmpl-.+)_(\d{1,5})", re.DOTALL)
-_GENERATED = re.compile(r"(?:(?:chat)?cmpl-|resp_)(?:[0-9a-f]{16}){1,2}")
+_GENERATED = re.compile(r"(?:(?:chat)?cmpl-|resp_)(?:[0-9a-f]{16}){1,2}|[0-9a-f]{32}")
 
 
 class Match(NamedTuple):

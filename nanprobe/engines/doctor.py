@@ -1,4 +1,4 @@
-"""The checks of `nanprobe doctor`. None imports vLLM."""
+"""The checks of `nanprobe doctor`. None imports an engine."""
 
 import functools
 import tempfile

@@ -10,7 +10,11 @@ from nanprobe.incident.record import Record
 from nanprobe.operations.spec import Release
 
 # For each value of a record's `environment.engine`, the module that holds its PROFILE.
-ENGINES = {"vllm": "nanprobe.engines.vllm.profile", "torch": "nanprobe.engines.pytorch"}
+ENGINES = {
+    "vllm": "nanprobe.engines.vllm.profile",
+    "sglang": "nanprobe.engines.sglang.profile",
+    "torch": "nanprobe.engines.pytorch",
+}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from nanprobe.incident.record import Record, Request, Unwatched
 
 # A container is often named for its job. That identifies nobody, and a report needs these words.
 ORDINARY = re.compile(
-    "(?i).{0,2}|localhost|nanprobe|vllm|torch|python|triton|cuda|cpu|gpu|model|target|draft|"
+    "(?i).{0,2}|localhost|nanprobe|vllm|sglang|torch|python|triton|cuda|cpu|gpu|model|target|draft|"
     "prefill|decode|attention|moe|logits|sampler|output|input|cache|rank|layer|server|serving|"
     "worker|engine|true|false|none"
 )

@@ -20,7 +20,8 @@ from nanprobe.incident.workers import Worker
 from nanprobe.settings import Settings
 
 _KERNELS = ("flashinfer-python", "humming-kernels", "tokenspeed-mla", "triton")
-_PACKAGES = ("vllm", *_KERNELS, "transformers")
+_ENGINES = ("vllm", "sglang", "sglang-kt", "sglang-kernel", "kt-kernel")
+_PACKAGES = (*_ENGINES, *_KERNELS, "transformers")
 
 
 @dataclass(frozen=True)

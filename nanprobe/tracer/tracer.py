@@ -232,6 +232,10 @@ class Tracer:
         # Warm-up need not sample, so the first real step vouches for those sites.
         excused = [site.space != layout.TOKENS for site in self.sites]
         self.coverage.check(words[:, layout.SITE_ORDER] + excused, step=None)
+        self.mark_ready()
+
+    def mark_ready(self) -> None:
+        """End the start-up, where warm-up need not run every probe. The first step checks them."""
         self.background.is_ready = True
 
     def catch_up(self, timeout: float, *, for_device: bool) -> None:

@@ -175,6 +175,7 @@ def _set_up(record: Record) -> dict[str, Any]:
         **{key: environment.get(key) for key in _SETTINGS},
         "parallel": layout + (" ep" if parallel.get("expert_parallel") else "") or None,
         "vllm": versions.get("vllm"),
+        **{name: versions[name] for name in ("sglang", "sglang-kt") if name in versions},
         "flashinfer": versions.get("flashinfer-python"),
         "torch": versions.get("torch"),
     }

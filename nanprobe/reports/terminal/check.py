@@ -33,7 +33,7 @@ def advice(checked: Checked, folder: Path, events: Sequence[Event]) -> list[str]
         return [
             *lines,
             f"{folder} holds no incident. If the server ran under NANPROBE=1, give its folder "
-            "with --incidents. If not, start vLLM with NANPROBE=1 to record the next fault.",
+            "with --incidents. If not, restart it with that, to record the next fault.",
         ]
     if any(symptom.replies for symptom in checked.symptoms):
         why = "No incident names this reply, but an incident keeps the ids of recent repeats only."

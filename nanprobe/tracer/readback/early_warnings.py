@@ -77,7 +77,9 @@ class EarlyWarnings:
 
     def _warn(self, kind: str, site: Site, step: Step, figures: dict[str, float]) -> None:
         # A rank's own experts may get none of a step's tokens.
-        if kind == "all_zeros" and site.scalars.get("expert_parallel"):
+        if kind == "all_zeros" and any(
+            map(site.scalars.get, ("expert_parallel", "has_some_experts"))
+        ):
             return
         self.counts[kind] += 1
         line = _LINES[kind].format(site=site.name, **figures)

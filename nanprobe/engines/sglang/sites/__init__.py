@@ -1,0 +1,1 @@
+"""One file for each seam at which a site watches SGLang."""

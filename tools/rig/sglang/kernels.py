@@ -85,6 +85,7 @@ def install(injector: Injector) -> None:
     _stand_ins.update(
         experts.install(injector),
         merge_state_v2=merge,
+        is_arch_support_pdl=lambda: False,
         set_mla_kv_buffer=store_latents,
         store_cache=lambda k, v, keys, values, slots, *_: store(keys, k, values, v, slots=slots),
     )

@@ -101,7 +101,7 @@ def dependencies(requirements):
 def test_the_wheel_holds_the_whole_package_and_no_more(wheel, repository):
     names = zipfile.ZipFile(wheel).namelist()
     package = {name for name in names if ".dist-info/" not in name}
-    assert package == set(run("git", "ls-files", "nanprobe", cwd=repository).split())
+    assert package == {*run("git", "ls-files", "nanprobe", cwd=repository).split(), "nanprobe.pth"}
     assert any(name.endswith("/LICENSE") for name in names)
 
 

@@ -21,7 +21,8 @@ def test_a_good_set_up_passes_without_vllm(monkeypatch):
         ["settings", "folder", "plugin", "VLLM_PLUGINS", "eager", "compiled"], "ok"
     )
     assert statuses(json.loads(done.stdout)) == passed | {
-        "cuda graph": "ok" if HAS_GPU else "skipped"
+        "SGLang": "skipped",
+        "cuda graph": "ok" if HAS_GPU else "skipped",
     }
 
 

@@ -30,7 +30,7 @@ def watch(plan: Plan, path: str, block: nn.Module) -> None:
     if block in linears or isinstance(block, nn.ModuleList | nn.ModuleDict):
         plan.skip(path, f"there is no site for a {type(block).__name__}")
     elif has_ranks and plan.arguments.get("moe_dense_tp_size") == 1:
-        plan.skip(path, "with --moe-dense-tp-size 1, its rows may not be the batch's tokens")
+        plan.skip(path, "under --moe-dense-tp-size 1, its rows may not be the batch's tokens")
     else:
         _Block(plan, path, block, closing[0] if len(closing) == 1 else None, has_ranks)
 

@@ -76,7 +76,9 @@ def test_an_incident_says_which_half_failed(traced, leaf, half, length, phase, t
 
 
 def test_each_half_computes_what_its_reference_does(traced):
-    found = traced.check_references("layers.1.mlp.experts", "layers.1.mlp.experts.cpu")
+    # In a longer prefill the fork runs all experts on the GPU, from weights that do not stay.
+    halves = ("layers.1.mlp.experts", "layers.1.mlp.experts.cpu")
+    found = traced.check_references(*halves, prompts=(SHORT, LONG))
     gpu, cpu = (snapshot_of(x) for x in sorted(found, key=lambda each: each["origin"]["site"]))
     assert (gpu.scalars["layout"], cpu.scalars["layout"]) == ("int4.marlin", "int4.plain")
     assert all(each.tensors["output"].tensor.any() for each in (gpu, cpu))

@@ -86,6 +86,16 @@ def flashinfer_mla(
     return {"output": output.flatten(0, -3)}
 
 
+def add_query_in_parts(call: Call, snapshot: Snapshot) -> None:
+    """Add the latent and the rotary part of the query, however the snapshot keeps them."""
+    if "query_nope" in snapshot.tensors:
+        call.add_saved(snapshot, "query_nope", "query_rope")
+    else:
+        query, rank = snapshot.operand("query").tensor, integer(snapshot, "kv_lora_rank")
+        call.add("query_nope", query[..., :rank])
+        call.add("query_rope", query[..., rank:])
+
+
 def flash_attn_mla_call(snapshot: Snapshot, _: Release) -> Call:
     _require_no_window(snapshot, "FlashAttention's MLA decode")
     if snapshot.operand("kv_cache").tensor.element_size() == 1:
@@ -94,12 +104,7 @@ def flash_attn_mla_call(snapshot: Snapshot, _: Release) -> Call:
     call = Call(flash_attn_mla, {**bounds(snapshot), **settings})
     call.scalars["softmax_scale"] = real(snapshot, "softmax_scale")
     call.scalars["causal"] = bool(snapshot.scalars.get("causal", True))
-    if "query_nope" in snapshot.tensors:
-        call.add_saved(snapshot, "query_nope", "query_rope")
-    else:
-        query, rank = snapshot.operand("query").tensor, integer(snapshot, "kv_lora_rank")
-        call.add("query_nope", query[..., :rank])
-        call.add("query_rope", query[..., rank:])
+    add_query_in_parts(call, snapshot)
     add_cache(call, snapshot)
     add_table_for_each_request(call, snapshot, with_padding=True)
     return call

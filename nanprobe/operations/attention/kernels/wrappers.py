@@ -8,6 +8,7 @@ import torch
 from nanprobe.errors import UnavailableError
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.operations.attention.kernels import pages
+from nanprobe.operations.attention.kernels.mla_decode import add_query_in_parts
 from nanprobe.operations.common.call import Call, integer, real, require_bounds
 from nanprobe.operations.spec import Release
 
@@ -50,12 +51,7 @@ def ragged(
 
 def mla_call(snapshot: Snapshot, _: Release) -> Call:
     call = _paged_call(mla, snapshot)
-    if "query_nope" in snapshot.tensors:
-        call.add_saved(snapshot, "query_nope", "query_rope")
-    else:
-        query, rank = snapshot.operand("query").tensor, integer(snapshot, "kv_lora_rank")
-        call.add("query_nope", query[..., :rank])
-        call.add("query_rope", query[..., rank:])
+    add_query_in_parts(call, snapshot)
     return call
 
 

@@ -8,9 +8,10 @@ import click
 
 import nanprobe
 from nanprobe.cli.capture import capture
+from nanprobe.cli.check import check
 from nanprobe.cli.doctor import doctor
 from nanprobe.cli.live import pause, resume, status
-from nanprobe.cli.read import check, list_command, show, triage
+from nanprobe.cli.read import list_command, show, triage
 from nanprobe.cli.replay import minimize, replay
 from nanprobe.cli.report import report
 from nanprobe.errors import NanprobeError

@@ -1,16 +1,15 @@
 """What a report says, section by section."""
 
 import json
-import shlex
 from collections.abc import Iterator, Sized
 
-from nanprobe.engines.profile import profile_of
-from nanprobe.incident import Cause, Role
+from nanprobe.incident import Role
 from nanprobe.incident.record import Record
 from nanprobe.operations import kind_named
-from nanprobe.operations.summary import describe_containment, describe_site, kv_lengths, wording_of
+from nanprobe.operations.summary import describe_containment, describe_site, wording_of
 from nanprobe.reports.analysis import Operand
-from nanprobe.reports.blocks import Block, Bullets, Code, Commands, Facts, Prose, Table
+from nanprobe.reports.blocks import Block, Bullets, Code, Facts, Prose, Table
+from nanprobe.reports.recipe import recipe
 from nanprobe.reports.report import Report
 from nanprobe.text import listed
 
@@ -37,7 +36,7 @@ def sections(report: Report, limit: int) -> dict[str, list[Block]]:
         "Batch": _batch(record, limit),
         "Operands": _operands(report, limit),
         "Events before it": _events(report, limit),
-        "How to reproduce": _recipe(report),
+        "How to reproduce": recipe(report),
         "Not watched": _unwatched(record, limit),
     }
     return {name: blocks for name, each in found.items() if (blocks := list(each))}
@@ -208,42 +207,3 @@ def _replay(report: Report, limit: int) -> Iterator[Block]:
         yield Table(("What if", "Cures it", "Why"), rows, [bool(each.cures) for each in tried])
     if notes := [*reference.notes, *kernel.notes]:
         yield Bullets(notes[:limit])
-
-
-def _recipe(report: Report) -> Iterator[Block]:
-    """Say how to reproduce the fault. No real path is named, since paths hold users' names."""
-    record = report.record
-    if report.analysis:
-        yield Prose(
-            "The saved operands run again with no model and no server. "
-            + ("They are in this report's bundle." if report.snapshot else "")
-        )
-        share = ["nanprobe report INCIDENT -o bundle.zip --tensors  # by the reporter, if asked"]
-        yield Commands(
-            [
-                *([] if report.snapshot else share),
-                "nanprobe replay bundle.zip                        # reference, kernel, what-ifs",
-                "nanprobe replay bundle.zip --script repro.py      # a script without nanprobe",
-                "nanprobe minimize bundle.zip -o small.safetensors # the smallest failing case",
-            ]
-        )
-    phases = " and ".join(sorted({request.phase for request in record.batch.affected}))
-    traffic = f" The step was {phases}, at KV length {kv_lengths(record)}." if phases else ""
-    uptime = record.environment.get("uptime_seconds")
-    if isinstance(uptime, int | float):
-        traffic += f" It was step {record.step:,}, {_duration(uptime)} after the start."
-    if serve_command := profile_of(record.environment).serve_command:
-        yield Prose(
-            f"To try it on a server, start with the options that the record shows.{traffic}"
-        )
-        audit = "NANPROBE_AUDIT=1 " if record.cause == Cause.MISMATCH else ""
-        yield Commands([f"NANPROBE=1 {audit}{shlex.join(serve_command(record.environment))}"])
-    else:
-        yield Prose(f"To see it again, run the model under nanprobe.attach.{traffic}")
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{seconds:.0f} seconds"

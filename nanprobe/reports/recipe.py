@@ -1,0 +1,49 @@
+"""A report's section on how to reproduce the fault."""
+
+import shlex
+from collections.abc import Iterator
+
+from nanprobe.engines.profile import profile_of
+from nanprobe.incident import Cause
+from nanprobe.operations.summary import kv_lengths
+from nanprobe.reports.blocks import Block, Commands, Prose
+from nanprobe.reports.report import Report
+
+
+def recipe(report: Report) -> Iterator[Block]:
+    """Say how to reproduce the fault. No real path is named, since paths hold users' names."""
+    record = report.record
+    if report.analysis:
+        yield Prose(
+            "The saved operands run again with no model and no server. "
+            + ("They are in this report's bundle." if report.snapshot else "")
+        )
+        share = ["nanprobe report INCIDENT -o bundle.zip --tensors  # by the reporter, if asked"]
+        yield Commands(
+            [
+                *([] if report.snapshot else share),
+                "nanprobe replay bundle.zip                        # reference, kernel, what-ifs",
+                "nanprobe replay bundle.zip --script repro.py      # a script without nanprobe",
+                "nanprobe minimize bundle.zip -o small.safetensors # the smallest failing case",
+            ]
+        )
+    phases = " and ".join(sorted({request.phase for request in record.batch.affected}))
+    traffic = f" The step was {phases}, at KV length {kv_lengths(record)}." if phases else ""
+    uptime = record.environment.get("uptime_seconds")
+    if isinstance(uptime, int | float):
+        traffic += f" It was step {record.step:,}, {_duration(uptime)} after the start."
+    if serve_command := profile_of(record.environment).serve_command:
+        yield Prose(
+            f"To try it on a server, start with the options that the record shows.{traffic}"
+        )
+        audit = "NANPROBE_AUDIT=1 " if record.cause == Cause.MISMATCH else ""
+        yield Commands([f"NANPROBE=1 {audit}{shlex.join(serve_command(record.environment))}"])
+    else:
+        yield Prose(f"To see it again, run the model under nanprobe.attach.{traffic}")
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} seconds"

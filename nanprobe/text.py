@@ -21,6 +21,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def capitalized(text: str) -> str:
+    """Raise the first letter. `str.capitalize` would also turn "KV" into "Kv"."""
+    return text[:1].upper() + text[1:]
+
+
+def magnitude(value: float) -> str:
+    """Write a number for a sentence, such as 3.47 or 6,090, with an exponent only if it is huge."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
 def listed(items: Sequence[str], most: int) -> str:
     """Join the first few items, such as "a, b and 3 more"."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""

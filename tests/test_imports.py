@@ -54,7 +54,8 @@ def test_imports_point_down(part):
     names = imported_by(files_of(part))
     assert names
     ours = [name[1:] for name in names if name[0] == "nanprobe" and name[1:]]
-    if part not in SHARED:  # any driver may ask an engine's profile
+    # Any driver may ask an engine's profile, and so may the summary, for the engine's words.
+    if part not in SHARED or part == "operations":
         ours = [name for name in ours if name[:2] != ["engines", "profile"]]
     assert {name[0] for name in ours} <= allowed
 

@@ -134,7 +134,9 @@ def _bracket(sighting: Sighting) -> str:
     """Say between which sites a bad input must have arisen."""
     clean, unscanned = sighting.last_clean_site, sighting.unscanned
     if clean is None and not unscanned:
-        return "No site ran before this one on this rank, so it arose before the first probe."
+        return (
+            "No watched site ran before this one, so it arose somewhere before the first of them."
+        )
     lines = [f"It arose between {clean}, the last clean site, and this one."] if clean else []
     if unscanned:
         sites = listed(unscanned[::-1], 1)

@@ -11,11 +11,12 @@ from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.numerics.formats import FLOATS, dtype_name
 from nanprobe.operations import kind_named
 from nanprobe.operations.common.diagnosis import pieces
+from nanprobe.text import magnitude
 
 _ROWS = 8  # the reference runs inside the worker, so it gets only a few
 _OFFERED = 64  # of which those few are the first that it can compute
 _NEAR = 8  # a peak within this factor of the limit is pressing against it
-_SHOWN = 6
+_SHOWN = 4
 _FAST = 2  # a factor for each layer
 _FP16_MAX = 65504
 
@@ -94,8 +95,8 @@ def _survey(tensors: list[Saved], rows: torch.Tensor) -> tuple[float, bool, bool
 
 def lead_up(peaks: list[Peak]) -> list[str]:
     """Give a sentence on the peak magnitudes of the sites that ran just before the fault."""
-    shown = ", ".join(map(_labelled, peaks[-_SHOWN:]))
-    return [f"Peak magnitudes before it: {shown}."] if shown else []
+    shown = ", ".join(f"{magnitude(each.value)} at {each.site}" for each in peaks[-_SHOWN:])
+    return [f"The largest magnitude in each output just before it: {shown}."] if shown else []
 
 
 def passed_limit(peaks: list[Peak]) -> str | None:
@@ -117,8 +118,3 @@ def passed_limit(peaks: list[Peak]) -> str | None:
     else:
         return None
     return f"{seen} the dtype's limit of {last.limit:.5g}. The overflow is inferred from that."
-
-
-def _labelled(peak: Peak) -> str:
-    name = peak.site if peak.layer is None else f"layer {peak.layer} {peak.site.rpartition('.')[2]}"
-    return f"{peak.value:.3g} at {name}"

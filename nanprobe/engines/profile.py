@@ -27,9 +27,29 @@ class Check:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Words:
+    """What an engine's users call things, for sentences and headings. No JSON key follows it."""
+
+    step: str = "step"
+    request: str = "request"
+    length: str = "KV length"
+    query_length: str = "query length"
+    backend: str = "backend"
+    worker: str = "worker"
+    phase: str = "phase"
+    prefill: str = "prefill"
+    decode: str = "decode"
+    is_server: bool = True  # if not, nothing is said of ranks, CUDA graphs or padding
+
+    def name_phase(self, phase: str) -> str:
+        return {"prefill": self.prefill, "decode": self.decode}.get(phase, phase)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Profile:
     title: str
     packages: tuple[str, ...]  # whose versions matter to a replay, the engine's own first
+    words: Words = Words()
     release: Release = (0, 0)  # the one whose flags these are
     kernel_flags: Mapping[str, str] = field(default_factory=dict)  # each selects a replay kernel
     # Builds the command that starts a server like the one in a record's environment.
@@ -49,6 +69,13 @@ def profile_of(environment: Mapping[str, Any]) -> Profile:
     module = ENGINES[next((name for name in map(str, named) if name in ENGINES), "torch")]
     profile: Profile = importlib.import_module(module).PROFILE
     return profile
+
+
+def words_of(*environments: Mapping[str, Any]) -> Words:
+    """Choose the words for some records. If engines differ or are unknown, they are a server's."""
+    names = {str(each.get("engine")) for each in environments}
+    is_known = len(names) == 1 and names <= ENGINES.keys()
+    return profile_of(environments[0]).words if is_known else Words()
 
 
 def _versions(environment: Mapping[str, Any]) -> Mapping[str, Any]:

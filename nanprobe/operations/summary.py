@@ -3,22 +3,23 @@
 import re
 from typing import NamedTuple
 
+from nanprobe.engines.profile import words_of
 from nanprobe.incident import Cause, Outcome
 from nanprobe.incident.record import Contained, Origin, Record
 from nanprobe.operations import kind_named
-from nanprobe.text import counted, listed
+from nanprobe.text import capitalized, counted, listed
 
 
 class Wording(NamedTuple):
     sentence: str  # {what} is the site, and {where} its layer, rank and KV length
-    meaning: str
+    meaning: str  # follows the cause's name, and may use the fields of the engine's `Words`
     headline: str = "NaN or Inf in"  # starts a report's title
 
 
 WORDINGS: dict[str, Wording] = {
     Cause.COMPUTED: Wording(
         "{what} produced NaN or Inf from finite operands{where}",
-        "The operands were finite, and the output was not.",
+        "The site's operands were finite and its output was not, so the fault arose inside it.",
     ),
     Cause.OVERFLOW: Wording(
         "{what} overflowed its number format{where}",
@@ -37,16 +38,16 @@ WORDINGS: dict[str, Wording] = {
     ),
     Cause.CACHE: Wording(
         "{what} read NaN or Inf from the KV cache{where}",
-        "A live KV slot from an earlier step was already bad.",
+        "The KV cache already held NaN or Inf, which an earlier {step} left there.",
         "NaN or Inf in the KV cache of",
     ),
     Cause.CACHE_TAIL: Wording(
         "{what} is suspected of reading NaN or Inf from unused KV slots{where}",
-        "Suspected: the live KV slots are finite, and unused ones are not.",
+        "Suspected: the KV slots in use are finite, but unused ones beside them are not.",
     ),
     Cause.PADDING_LEAK: Wording(
         "{what} is suspected of spreading NaN or Inf from padding rows{where}",
-        "Suspected: the live inputs are finite, and padding rows are not.",
+        "Suspected: the requests' inputs are finite, but the rows that only pad the batch are not.",
     ),
     Cause.EMPTY_ROW: Wording(
         "{what} left a row of logits with no candidate{where}",
@@ -65,12 +66,12 @@ WORDINGS: dict[str, Wording] = {
     ),
     Cause.UNKNOWN: Wording(
         "{what} was the first watched site to show NaN or Inf{where}",
-        "What was kept cannot decide the cause.",
+        "Too little of the call was saved to decide the cause.",
     ),
 }
 _BAD_STATE = Wording(
     "{what} resumed from a state that held NaN or Inf{where}",
-    "The recurrent state that an earlier step left was already bad.",
+    "The recurrent state that an earlier {step} left was already bad.",
     "NaN or Inf in the state of",
 )
 _WHEN = {"dummy": "in a dummy step", "warm_up": "during warm-up"}
@@ -78,9 +79,10 @@ _WHEN = {"dummy": "in a dummy step", "warm_up": "during warm-up"}
 
 def wording_of(record: Record) -> Wording:
     """Look up the words for a record's cause, which may be one that a later release added."""
+    wording = WORDINGS.get(record.cause) or WORDINGS[Cause.UNKNOWN]._replace(meaning="")
     if record.cause == Cause.CACHE and kind_named(record.origin.kind).has_state:
-        return _BAD_STATE
-    return WORDINGS.get(record.cause) or WORDINGS[Cause.UNKNOWN]._replace(meaning="")
+        wording = _BAD_STATE
+    return wording._replace(meaning=wording.meaning.format_map(vars(words_of(record.environment))))
 
 
 def summarize(record: Record) -> str:
@@ -91,7 +93,7 @@ def summarize(record: Record) -> str:
     if origin.rank or (isinstance(parallel, dict) and parallel.get("world_size", 1) != 1):
         where += f" on rank {origin.rank}"
     if lengths := kv_lengths(record):
-        where += f" at KV length {lengths}"
+        where += f" at {words_of(record.environment).length} {lengths}"
     since = f"after {clean}" if clean else "before the first watched site"
     what = describe_site(origin)
     if origin.model == "draft":
@@ -101,7 +103,7 @@ def summarize(record: Record) -> str:
         else:
             where = where.replace(" in layer", " in the draft model's layer", 1)
     if not what.startswith(origin.site):
-        what = what[0].upper() + what[1:]
+        what = capitalized(what)
     kind = kind_named(origin.kind)
     sentence = kind.sentence or wording_of(record).sentence
     if not record.batch.affected and record.cause != Cause.MANUAL:

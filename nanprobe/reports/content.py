@@ -3,15 +3,17 @@
 import json
 from collections.abc import Iterator, Sized
 
+from nanprobe.engines.profile import words_of
 from nanprobe.incident import Role
 from nanprobe.incident.record import Record
 from nanprobe.operations import kind_named
 from nanprobe.operations.summary import describe_containment, describe_site, wording_of
 from nanprobe.reports.analysis import Operand
+from nanprobe.reports.batch import describe_batch, request_columns
 from nanprobe.reports.blocks import Block, Bullets, Code, Facts, Prose, Table
 from nanprobe.reports.recipe import recipe
 from nanprobe.reports.report import Report
-from nanprobe.text import listed
+from nanprobe.text import capitalized, listed
 
 _NO_SNAPSHOT = "This copy of the incident has no snapshot."
 _FOR_TRIAGE_ONLY = ("host_id", "gpu_id")
@@ -43,12 +45,12 @@ def sections(report: Report, limit: int) -> dict[str, list[Block]]:
 
 
 def _finding(record: Record, limit: int) -> Iterator[Block]:
-    origin, repeats = record.origin, record.repeats
+    origin, repeats, words = record.origin, record.repeats, words_of(record.environment)
     facts: list[tuple[str, object]] = [
         ("Site", Code(origin.site)),
-        ("Backend", Code(origin.backend)),
+        (capitalized(words.backend), Code(origin.backend)),
         ("Last clean site", Code(record.last_clean_site) if record.last_clean_site else "none"),
-        ("When", Code(f"step {record.step}, {record.time}")),
+        ("When", Code(f"{words.step} {record.step}, {record.time}")),
     ]
     if origin.model != "target":
         facts.append(("Model", f"{origin.model}; the target verifies its tokens"))
@@ -92,26 +94,26 @@ def _environment(record: Record, limit: int) -> Iterator[Block]:
 
 
 def _batch(record: Record, limit: int) -> Iterator[Block]:
-    batch = record.batch
-    graph = "no graph" if batch.graph_mode == "none" else f"a {batch.graph_mode} graph"
+    batch, words = record.batch, words_of(record.environment)
     purpose = "" if batch.purpose == "serving" else f" This was a {batch.purpose} step."
     yield Prose(
-        f"{len(batch.affected):,} of {len(batch.requests):,} requests hit. The step had "
-        f"{batch.tokens:,} tokens, {batch.padded_tokens:,} with padding, and {graph}.{purpose}"
+        f"{len(batch.affected):,} of {len(batch.requests):,} {words.request}s hit. "
+        f"The {words.step} had {describe_batch(record)}.{purpose}"
     )
     first = sorted(enumerate(batch.requests), key=lambda item: not item[1].affected)[:limit]
     shown = first if len(batch.requests) > 16 else sorted(first, key=lambda item: item[0])
     chunks = batch.context_chunks[:64] if kind_named(record.origin.kind).has_context_chunks else []
-    headings = ["Place", "Request", "Phase", "Query length", "KV length", "Hit"]
+    columns = request_columns(record)
+    headings = ["Place", *map(capitalized, (words.request, *columns))]
     rows = [
-        [place, Code(r.id), r.phase, r.query_len, r.kv_len, "yes" if r.affected else "no"]
+        [place, Code(r.id), *(cell(r) for cell in columns.values())]
         + ([", ".join(str(chunk.get(r.id, 0)) for chunk in chunks)] if chunks else [])
         for place, r in shown
     ]
     if rows:
         headings += ["Keys in each context chunk"] if chunks else []
         yield Table(headings, rows, [request.affected for _, request in shown])
-        yield from _more(batch.requests, limit, "requests")
+        yield from _more(batch.requests, limit, f"{words.request}s")
 
 
 def _operands(report: Report, limit: int) -> Iterator[Block]:
@@ -145,9 +147,10 @@ def _events(report: Report, limit: int) -> Iterator[Block]:
     if report.timeline and len(report.timeline.events["step"]):
         events, count = report.timeline.events, min(limit, 12)
         columns = (events[name][-count:].tolist() for name in ("step", "name", "detail"))
+        noun = words_of(report.record.environment).step
         yield Facts(
             [
-                (f"After step {step:,}" if step else "Before serving", f"{name} {detail}")
+                (f"After {noun} {step:,}" if step else f"Before {noun} 1", f"{name} {detail}")
                 for step, name, detail in zip(*columns, strict=True)
             ]
         )
@@ -162,9 +165,10 @@ def _unwatched(record: Record, limit: int) -> Iterator[Block]:
     yield Bullets(lines[:limit]) if lines else Prose("No site of this level was left out.")
     yield from _more(lines, limit, "reasons")
     level = record.environment.get("level")
+    audit = "seen only by an audit" if words_of(record.environment).is_server else "not seen"
     yield Prose(
         f"{f'The level was {level}. ' if level else ''}What runs between two sites is seen only by "
-        "its effect on the next, and values that are finite but wrong are seen only by an audit."
+        f"its effect on the next, and values that are finite but wrong are {audit}."
     )
 
 

@@ -4,6 +4,7 @@ import jinja2
 from markupsafe import Markup
 
 import nanprobe
+from nanprobe.engines.profile import words_of
 from nanprobe.operations.summary import kv_lengths, summarize, wording_of
 from nanprobe.reports import content
 from nanprobe.reports.blocks import spans
@@ -12,7 +13,7 @@ from nanprobe.reports.figures.damage import damage_figures
 from nanprobe.reports.figures.peaks import peaks_figure
 from nanprobe.reports.figures.ranks import ranks_figure
 from nanprobe.reports.report import Report
-from nanprobe.text import clipped
+from nanprobe.text import capitalized, clipped
 
 _ROWS = 1024
 _LENGTH = 2000
@@ -39,20 +40,23 @@ def render_page(report: Report) -> str:
         peaks=peaks_figure(record, report.timeline),
         damage=damage_figures(record, report.analysis),
         batch=batch_figure(record),
-        ranks=ranks_figure(report.ranks),
+        ranks=ranks_figure(report.ranks) if words_of(record.environment).is_server else None,
     )
 
 
 def _tiles(report: Report) -> list[tuple[str, object]]:
     record = report.record
-    origin, batch = record.origin, record.batch
+    origin, batch, words = record.origin, record.batch, words_of(record.environment)
     replay = report.analysis.replay if report.analysis else None
     return [
         ("Kind", origin.kind),
         ("Layer", "none" if origin.layer is None else origin.layer),
-        ("Rank", origin.rank),
-        ("KV length", kv_lengths(record) or "none"),
-        ("Requests hit", f"{len(batch.affected):,} of {len(batch.requests):,}"),
+        *([("Rank", origin.rank)] if words.is_server else []),
+        (capitalized(words.length), kv_lengths(record) or "none"),
+        (
+            f"{capitalized(words.request)}s hit",
+            f"{len(batch.affected):,} of {len(batch.requests):,}",
+        ),
         ("Float32 reference", replay.reference.replace("_", "-") if replay else "not run"),
     ]
 

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from nanprobe.engines.profile import words_of
 from nanprobe.incident.record import Cell
 from nanprobe.operations import kind_named
 from nanprobe.triage.hits import Hit, of_new_requests, one_per_burst
@@ -30,6 +31,7 @@ class _Baseline:
 
     def __init__(self, cases: Sequence[_Case], value_of: Callable[[Cell], int]) -> None:
         self.cases: list[_Case] = []
+        self.words = words_of(cases[0].hit.record.environment)
         self._healthy: dict[int, float] = defaultdict(float)
         self._by_request: dict[int, float] = defaultdict(float)
         self._by_step: dict[int, float] = defaultdict(float)
@@ -108,7 +110,8 @@ def _phase_patterns(baseline: _Baseline) -> Iterator[Pattern]:
     of = len(baseline.cases)
     for value, phase in enumerate(_PHASES):
         hits, share, p_value = baseline.test(value, value)
-        sentence = f"{hits:,} of {of:,} were {phase}s, against {percent(share)} of healthy traffic."
+        name = baseline.words.name_phase(phase)
+        sentence = f"{hits:,} of {of:,} were {name}s, against {percent(share)} of healthy traffic."
         yield Pattern("phase", phase, hits, of, share, p_value * len(_PHASES), sentence)
 
 
@@ -116,7 +119,9 @@ def _by_length(baseline: _Baseline) -> Iterator[Pattern]:
     lengths = Counter(case.hit.requests[0].kv_len for case in baseline.cases)
     [(_, most)] = lengths.most_common(1)
     doubt = f" {most:,} had the same length, so they may be one prompt sent again."
-    return _thresholds(baseline, "kv_len", "KV", doubt * (2 * most > len(baseline.cases)))
+    return _thresholds(
+        baseline, "kv_len", baseline.words.length, doubt * (2 * most > len(baseline.cases))
+    )
 
 
 def _by_size(baseline: _Baseline) -> Iterator[Pattern]:
@@ -125,8 +130,10 @@ def _by_size(baseline: _Baseline) -> Iterator[Pattern]:
 
 def _thresholds(baseline: _Baseline, dimension: str, name: str, doubt: str) -> Iterator[Pattern]:
     values, of = baseline.values, len(baseline.cases)
-    phases = {case.phase for case in baseline.cases}
-    healthy = f"healthy {phases.pop()}s" if len(phases) == 1 else "healthy requests in their phase"
+    words = baseline.words
+    phases = {words.name_phase(case.phase or "") for case in baseline.cases}
+    alike = f"{phases.pop()}s" if len(phases) == 1 else f"{words.request}s in their {words.phase}"
+    healthy = f"healthy {alike}"
     for edge in values[1:]:
         for sign, low, high in (("≥", edge, values[-1]), ("<", values[0], edge - 1)):
             hits, share, p_value = baseline.test(low, high)

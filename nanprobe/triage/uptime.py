@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from nanprobe.engines.profile import words_of
 from nanprobe.text import duration
 from nanprobe.triage.fleet import WorkerRun
 from nanprobe.triage.hits import Hit, ServerStarts
@@ -90,7 +91,8 @@ def _doubts(firsts: Sequence[Hit], waits: _Waits) -> str:
         for at, step in list(enumerate(steps))[:: len(steps) // 8 + 1]
     )
     if min(p_values) >= FALSE_ALARM_RATE:
-        doubts += " Counted in steps they were not late, so the traffic may have been."
+        noun = words_of(firsts[0].record.environment).step
+        doubts += f" Counted in {noun}s they were not late, so the traffic may have been."
     starts = [hit.time - (hit.uptime or 0) for hit in firsts]
     if 4 * (max(starts) - min(starts)) < min(hit.uptime or 0 for hit in firsts):
         doubts += " They started together, so an event at that time would explain it too."

@@ -36,7 +36,7 @@ def test_with_no_scanned_output_before_it_no_site_is_clean(late):
     incident = incident_after(late, {"input": FINITE}, {"input": FINITE})
     assert incident["last_clean_site"] is None
     assert "The output of layers.1 and 1 more was not scanned" in evidence(incident)
-    assert "No site ran" not in evidence(incident)
+    assert "No watched site ran" not in evidence(incident)
 
 
 @pytest.mark.parametrize(("second", "clean"), [({}, "layers.0"), ({"output": FINITE}, "layers.1")])

@@ -40,7 +40,7 @@ def flat(servers):
 
 def test_nine_of_nine_from_one_workers_repeats():
     [pattern] = found(long_prompts(9)).values()
-    assert pattern.sentence == "9 of 9 had KV ≥ 8192, against 3% of healthy prefills."
+    assert pattern.sentence == "9 of 9 had KV length ≥ 8192, against 3% of healthy prefills."
     assert (pattern.value, pattern.baseline) == (">=8192", pytest.approx(0.03))
 
 

@@ -34,7 +34,7 @@ def dimensions(*paths):
 def test_the_text_gives_the_pattern_and_what_was_ruled_out(hosts):
     shown = run_cli("triage", hosts).stdout
     assert "FA4 prefill attention, cause computed: 9 hits in 9 incidents on 9 workers." in shown
-    assert "9 of 9 had KV ≥ 8192, against 3% of healthy prefills." in shown
+    assert "9 of 9 had KV length ≥ 8192, against 3% of healthy prefills." in shown
     assert "on one GPU, host0-gpu0, which had 17% of the traffic." in shown
     assert "No pattern by batch size or uptime." in shown
 
@@ -50,7 +50,7 @@ def test_a_real_tracers_repeats_and_healthy_counts_give_the_pattern(tmp_path):
             attachment._tracer.flush(60)
     [group] = cli_json("triage", tmp_path)["groups"]
     assert [pattern["sentence"] for pattern in group["patterns"]] == [
-        "10 of 10 had KV ≥ 512, against 0% of healthy prefills."
+        "10 of 10 had sequence length ≥ 512, against 0% of healthy whole-input forwards."
     ]
 
 

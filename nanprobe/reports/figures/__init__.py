@@ -85,7 +85,11 @@ def stride(room: float, each: float) -> int:
 
 
 def site_label(name: str, layer: int | None) -> str:
-    return name if layer is None or layer < 0 else f"layer {layer} {name.rpartition('.')[2]}"
+    """Shorten a site's name to its layer and its last part, unless that part is only a number."""
+    part = name.rpartition(".")[2]
+    if layer is None or layer < 0:
+        return name
+    return ".".join(name.split(".")[-3:]) if part.isdigit() else f"layer {layer} {part}"
 
 
 def origin_label(origin: Origin) -> str:

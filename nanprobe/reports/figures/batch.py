@@ -1,5 +1,6 @@
 """The batch's KV lengths, a column for each request."""
 
+from nanprobe.engines.profile import words_of
 from nanprobe.incident.record import Record, Request
 from nanprobe.reports.figures import CHARACTER, WIDTH, Canvas, Figure, stride
 
@@ -10,9 +11,10 @@ _THINNEST = 3  # of a request that was hit
 
 
 def batch_figure(record: Record) -> Figure:
+    words = words_of(record.environment)
     if not (requests := record.batch.requests):
-        return Figure("The step had no request.")
-    canvas = Canvas(_BOTTOM + 28, "The KV length of each request")
+        return Figure(f"The {words.step} had no {words.request}.")
+    canvas = Canvas(_BOTTOM + 28, f"The {words.length} of each {words.request}")
     longest = max(1, *(request.kv_len for request in requests))
     tick = stride(longest / 4, 1)
     top = -(-longest // tick) * tick
@@ -38,11 +40,11 @@ def batch_figure(record: Record) -> Figure:
             style = "strong middle" if request.affected else "muted middle"
             canvas.text(style, x, y - 10, f"{request.kv_len:,}")
     for place in range(0, len(requests), stride(48, pitch)):
-        label = f"{place}, {requests[place].phase}" if pitch >= 90 else place
+        label = f"{place}, {requests[place].phase}" if pitch >= 90 and words.is_server else place
         canvas.text("muted middle", start + place * pitch, _BOTTOM + 14, label, max(pitch, 56))
     return Figure(
-        "Each request's KV length, by its place in the batch. The solid part of a column is this "
-        "step's tokens, and the pale part was cached.",
+        f"Each {words.request}'s {words.length}, by its place in the batch. The solid part of a "
+        f"column is this {words.step}'s tokens, and the pale part was cached.",
         canvas.markup(),
         [("hit", "Hit"), ("spared", "Not hit")] if record.batch.affected else [],
     )

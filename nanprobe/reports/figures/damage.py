@@ -1,5 +1,6 @@
 """The damage: an output's rows by its heads or columns, with the padding set apart."""
 
+from nanprobe.engines.profile import words_of
 from nanprobe.incident import Cause
 from nanprobe.incident.record import Record
 from nanprobe.operations.spec import Columns
@@ -84,9 +85,10 @@ def _rows(first: int, count: int) -> str:
 
 
 def _remark(record: Record, band: Band) -> str:
+    noun = words_of(record.environment).request
     if band.padding:
-        return "belongs to no request"
-    words = [] if band.request is None else [f"request {band.request}"]
+        return f"belongs to no {noun}"
+    words = [] if band.request is None else [f"{noun} {band.request}"]
     if band.blamed and record.cause != Cause.MANUAL:
         words.append("disagrees" if record.cause == Cause.MISMATCH else "went bad here")
     return ", ".join(words)

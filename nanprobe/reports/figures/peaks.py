@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from nanprobe.engines.profile import words_of
 from nanprobe.incident import Cause
 from nanprobe.incident.record import Origin, Record
 from nanprobe.incident.timeline import Timeline
 from nanprobe.operations import kind_named
 from nanprobe.reports.figures import Canvas, Figure, runs, site_label, stride
+from nanprobe.text import capitalized
 
 _LEFT, _RIGHT = 156, 690  # of the heat map
 _FROM, _TO, _BEYOND = 722, 868, 900  # the profile's scale, and its place for NaN and Inf
@@ -32,11 +34,13 @@ class Grid:
 
 
 def peaks_figure(record: Record, timeline: Timeline | None) -> Figure:
+    words = words_of(record.environment)
+    step, rank = words.step, f" on rank {record.origin.rank}" if words.is_server else ""
     grid = reduce_timeline(timeline, record.origin) if timeline else None
     if not timeline or not grid:
-        return Figure("This copy of the incident has no timeline of the steps before it.")
+        return Figure(f"This copy of the incident has no timeline of the {step}s before it.")
     events = timeline.events["step"].tolist()
-    has_events = (plot := _Plot(grid)).draw_events(events)
+    has_events = (plot := _Plot(grid, step)).draw_events(events)
     plot.draw_cells()
     plot.draw_profile()
     plot.draw_axes()
@@ -45,24 +49,24 @@ def peaks_figure(record: Record, timeline: Timeline | None) -> Figure:
     states.append(("idle", "Did not run", grid.peaks < 0))
     legend = [(style, label) for style, label, cells in states if cells.any()]
     legend += [
-        ("now round", "This step"),
-        *([("range", "Earlier steps")] if len(grid.steps) > 1 else []),
+        ("now round", f"This {step}"),
+        *([("range", f"Earlier {step}s")] if len(grid.steps) > 1 else []),
     ]
     return Figure(
-        f"The largest output magnitude on rank {record.origin.rank}. Steps run from left to right, "
-        "and each step from top to bottom.",
+        f"The largest output magnitude{rank}. {capitalized(step)}s run from left to right, "
+        f"and each {step} from top to bottom.",
         plot.canvas.markup(),
         legend + ([("event", "An event, listed below")] if has_events else []),
     )
 
 
 class _Plot:
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
+    def __init__(self, grid: Grid, step: str) -> None:
+        self._grid, self._step = grid, step
         rows, columns = grid.peaks.shape
         self._row = max(4, min(24, 460 // rows))
         self._bottom = _TOP + rows * self._row
-        self.canvas = Canvas(self._bottom + _BELOW, "Peak magnitude by layer and step")
+        self.canvas = Canvas(self._bottom + _BELOW, f"Peak magnitude by layer and {step}")
         # The incident's step is never too narrow to see.
         last = max((_RIGHT - _LEFT) / columns, 12)
         self._edges = [*np.linspace(_LEFT, _RIGHT - last, columns).tolist(), _RIGHT]
@@ -100,7 +104,7 @@ class _Plot:
                 canvas.dot(self._style(peak), _BEYOND, self._y(row), radius)
             elif peak >= 0:
                 canvas.dot("now", self._x(peak), self._y(row), radius)
-        canvas.text("muted", _FROM, 14, "This step and earlier ones")
+        canvas.text("muted", _FROM, 14, f"This {self._step} and earlier ones")
 
     def draw_axes(self) -> None:
         canvas, grid, y = self.canvas, self._grid, self._bottom + 13
@@ -111,7 +115,7 @@ class _Plot:
                 shown.append(row)
                 style = "strong end" if row == grid.origin else "muted end"
                 canvas.text(style, _LEFT - 8, self._y(row), grid.labels[row], _LEFT - 8)
-        label = f"step {grid.steps[-1]:,}"
+        label = f"{self._step} {grid.steps[-1]:,}"
         room, last = len(label) * 7 + 24, len(grid.steps) - 1
         for column in range(0, last, stride(room, self._edges[1] - _LEFT)):
             if self._edges[column] < _RIGHT - 2 * room + 40:

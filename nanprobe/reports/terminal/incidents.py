@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from nanprobe.engines.profile import Words, words_of
 from nanprobe.incident import SnapshotState
 from nanprobe.incident.ranks import Event
 from nanprobe.incident.record import Record
@@ -12,7 +13,8 @@ from nanprobe.incident.store import Incident
 from nanprobe.operations import kind_named
 from nanprobe.operations.summary import describe_containment, kv_lengths, summarize
 from nanprobe.reports import terminal
-from nanprobe.text import listed
+from nanprobe.reports.batch import describe_batch, request_columns
+from nanprobe.text import counted, listed
 
 _OTHER_REQUESTS = 8
 _AFFECTED_REQUESTS = 32
@@ -38,35 +40,40 @@ def print_event(event: Event) -> None:
 
 
 def print_events(events: Sequence[Event]) -> None:
-    rows = []
-    for event in events:
-        record = event.origin.record
-        site = record.origin
-        ranks = f"{site.rank}" + (f" (+{len(event.members) - 1})" if event.members[1:] else "")
-        layer = "-" if site.layer is None else site.layer
-        shape = kv_lengths(record), record.repeats.count
-        rows.append((record.id, record.cause, layer, site.kind, site.backend, ranks, *shape))
-    terminal.table(
-        ("incident", "cause", "layer", "kind", "backend", "rank", "KV length", "repeats"), rows
-    )
+    words = words_of(*(event.origin.record.environment for event in events))
+    rows = [_row(event, words) for event in events]
+    terminal.table(list(rows[0]), (list(row.values()) for row in rows))
+
+
+def _row(event: Event, words: Words) -> dict[str, object]:
+    record = event.origin.record
+    origin, others = record.origin, len(event.members) - 1
+    row: dict[str, object] = {"incident": record.id, "cause": record.cause}
+    if words.is_server:
+        row["layer"] = "-" if origin.layer is None else origin.layer
+        row |= {"kind": origin.kind, words.backend: origin.backend}
+        row["rank"] = f"{origin.rank} and {counted(others, 'other')}" if others else origin.rank
+    else:
+        row |= {"site": origin.site, words.backend: origin.backend}
+    return row | {words.length: kv_lengths(record) or "-", "repeats": record.repeats.count}
 
 
 def _event_facts(event: Event) -> Iterator[tuple[str, object]]:
     record = event.origin.record
-    origin, batch = record.origin, record.batch
+    origin, words = record.origin, words_of(record.environment)
     yield "cause", record.cause
     yield "site", origin.site
-    yield "backend", origin.backend
-    yield "rank", origin.rank
+    yield words.backend, origin.backend
+    if words.is_server:
+        yield "rank", origin.rank
     if origin.model != "target":
         yield "model", f"{origin.model}; the target verifies its tokens, so replies should be sound"
     for label, others in (("also on", event.peers), ("victim", event.victims)):
         for other in (each.record for each in others):
             yield label, f"rank {other.origin.rank} at {other.origin.site} ({other.cause})"
     yield "last clean", record.last_clean_site or "none"
-    yield "step", f"{record.step}, at {record.time}"
-    graph = "no graph" if batch.graph_mode == "none" else f"{batch.graph_mode} graph"
-    yield "tokens", f"{batch.tokens} real, {batch.padded_tokens} with padding; {graph}"
+    yield words.step, f"{record.step}, at {record.time}"
+    yield "batch", describe_batch(record)
     if (repeats := record.repeats).recent:
         unexamined = f" ({repeats.unexamined} by site alone)" if repeats.unexamined else ""
         yield "repeats", f"{repeats.count}{unexamined}, the last at {repeats.recent[-1].time}"
@@ -95,9 +102,10 @@ def _requests(record: Record) -> None:
     if not requests:
         return
     terminal.line()
+    columns = request_columns(record)
     terminal.table(
-        ("request", "phase", "query length", "KV length", "hit"),
-        [(r.id, r.phase, r.query_len, r.kv_len, "yes" if r.affected else "no") for r in shown],
+        (words_of(record.environment).request, *columns),
+        [(each.id, *(cell(each) for cell in columns.values())) for each in shown],
     )
     if hidden := len(requests) - len(shown):
         terminal.line(f"and {hidden} more; --json lists them all")

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from nanprobe.engines.profile import Words, words_of
 from nanprobe.incident.store import Incident
 from nanprobe.operations.summary import describe_site
 from nanprobe.reports import terminal
@@ -16,8 +17,8 @@ from nanprobe.triage.statistics import MIN_CASES
 
 _GROUPS_IN_FULL = 10
 _VALUES_SHOWN = 3
-_NAMES = {"kv_len": "KV length", "batch_size": "batch size", "gpu": "GPU"}
 _PLACES = ("layer", "rank", "gpu", "host")
+_OF_SERVERS = ("phase", "rank", "vllm", "sglang", "sglang-kt", "flashinfer")
 _STATES = {
     "tested": "No pattern by {}.",
     "too_few": f"Too few independent hits to judge {{}}: it takes at least {MIN_CASES}.",
@@ -33,12 +34,13 @@ def triage_object(result: Triage, skipped: list[str]) -> dict[str, Any]:
 def print_triage(result: Triage) -> None:
     groups = result.groups
     incidents = counted(sum(len(group.events) for group in groups), "incident")
-    workers = counted(result.workers, "worker")
+    words = words_of(*(group.record.environment for group in groups))
+    workers = counted(result.workers, words.worker)
     terminal.line(f"{incidents} in {counted(len(groups), 'group')}, among {workers}.", "bold")
     if groups[1:]:
         terminal.line()
         terminal.table(
-            ("group", "incidents", "hits", "cause", "kind", "backend", "pattern"),
+            ("group", "incidents", "hits", "cause", "kind", words.backend, "pattern"),
             (_row(number, group) for number, group in enumerate(groups, 1)),
         )
     for number, group in enumerate(groups[:_GROUPS_IN_FULL], 1):
@@ -79,7 +81,8 @@ def _group_object(group: Group) -> dict[str, Any]:
 
 def _row(number: int, group: Group) -> tuple[object, ...]:
     origin = group.record.origin
-    found = ", ".join(dict.fromkeys(_name(each.dimension) for each in group.patterns)) or "-"
+    names = (_name(each.dimension, _words(group)) for each in group.patterns)
+    found = ", ".join(dict.fromkeys(names)) or "-"
     counts = f"{len(group.events):,}", f"{group.count:,}"
     return number, *counts, group.record.cause, origin.kind, origin.backend, found
 
@@ -89,22 +92,24 @@ def _summary(group: Group) -> str:
     site = describe_site(replace(origin, site=group.site)).removeprefix("the ")
     site += " in the draft model" if origin.model == "draft" else ""
     hits, incidents = counted(group.count, "hit"), counted(len(group.events), "incident")
-    workers = counted(len(group.workers), "worker")
+    workers = counted(len(group.workers), _words(group).worker)
     return f"{site}, cause {group.record.cause}: {hits} in {incidents} on {workers}."
 
 
 def _notes(group: Group) -> Iterator[str]:
+    words = _words(group)
     found = {pattern.dimension for pattern in group.patterns}
+    found |= set() if words.is_server else {"rank"}
     rest = [search for search in group.searches if search.dimension not in found]
     for state, sentence in _STATES.items():
-        if names := [_name(search.dimension) for search in rest if search.state == state]:
+        if names := [_name(each.dimension, words) for each in rest if each.state == state]:
             yield sentence.format(" or ".join(filter(None, (", ".join(names[:-1]), names[-1]))))
     if group.count >= MIN_CASES and not group.patterns:
         yield from _one_place(group)
     if group.reads:
         yield f"The KV blocks that it spoilt were read in {counted(group.reads, 'later hit')}."
     if spoilt := group.spoilt_workers:
-        yield f"{counted(spoilt, 'worker')} had more hits than healthy traffic after the first."
+        yield f"{counted(spoilt, words.worker)} had more hits than healthy traffic after the first."
     if group.count > len(group.hits):
         yield f"Details are of {len(group.hits):,} hits: an incident keeps its last repeats only."
 
@@ -121,21 +126,24 @@ def _one_place(group: Group) -> Iterator[str]:
 
 
 def _facts(group: Group) -> Iterator[tuple[str, str]]:
+    words = _words(group)
     yield "site", group.site
     yield "seen", _span(_time(group.hits[0].time), _time(group.hits[-1].time))
     for name, (low, high) in ranges_of(group.hits).items():
         if name == "uptime_seconds":
             yield "uptime", _span(duration(low), duration(high))
         else:
-            yield _name(name), _span(low, high)
+            yield _name(name, words), _span(low, high)
     shared = []
     for name, counts in counts_of(group.hits).items():
+        if name in _OF_SERVERS and not words.is_server:
+            continue
         if len(counts) == 1 and name not in ("phase", *_PLACES):
             shared.append(f"{name} {next(iter(counts))}")
         else:
             shown = [f"{value} ({count:,})" for value, count in counts.items()][:_VALUES_SHOWN]
             more = f" and {len(counts) - len(shown):,} more" if len(counts) > len(shown) else ""
-            yield _name(name), ", ".join(shown) + more
+            yield _name(name, words), ", ".join(shown) + more
     if shared:
         yield "all with", ", ".join(shared)
 
@@ -146,8 +154,13 @@ def _example(group: Group) -> Incident:
     return next((each for each in origins if each.snapshot_path), origins[0])
 
 
-def _name(dimension: str) -> str:
-    return _NAMES.get(dimension, dimension)
+def _words(group: Group) -> Words:
+    return words_of(group.record.environment)
+
+
+def _name(dimension: str, words: Words) -> str:
+    names = {"kv_len": words.length, "phase": words.phase, "batch_size": "batch size", "gpu": "GPU"}
+    return names.get(dimension, dimension)
 
 
 def _span(first: object, last: object) -> str:

@@ -111,7 +111,7 @@ def test_kind_f_the_residual_grows_until_fp16_overflows(traced, tmp_path):
     ):
         _, [incident] = traced.run([LONG, SHORT])
     assert (incident["origin"]["layer"], incident["cause"]) == (2, "overflow")
-    assert "at layer 0 mlp" in evidence(incident)
+    assert "at model.layers.1.mlp" in evidence(incident)
 
     # No kernel is needed: the reference passes the limit too.
     replayed = cli_json("replay", incident["path"])

@@ -39,7 +39,7 @@ _STATUS = {"not_reproduced": 0, "reproduced": 1, "unavailable": _CANNOT_RUN}
     "--script",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="Also write a script that runs the kernel without nanprobe, and its operands beside it.",
+    help="Also write a script and pytest test that runs the kernel without nanprobe.",
 )
 @common.force_option
 @common.json_option
@@ -85,17 +85,24 @@ def _replay(
 def _write_script(
     path: Path, force: bool, record: Record, snapshot: "Snapshot | None", backend: str | None
 ) -> None:
-    from nanprobe.replay.script import operands_path, write_script
+    from nanprobe.replay.script import make_script, operands_path, write_script
 
     common.refuse_overwrite(path, force)
-    common.refuse_overwrite(operands := operands_path(path), force)
     if snapshot is None:
         raise NanprobeError("This incident has no snapshot, so no script can be written.")
+    script, operands = make_script(record, snapshot, backend), operands_path(path)
+    if script.operands is not None:
+        common.refuse_overwrite(operands, force)
     try:
-        write_script(path, record, snapshot, backend)
+        write_script(path, record, script)
     except (OSError, SafetensorError) as error:
         raise NanprobeError(f"{path} or its operands cannot be written ({error}).") from None
-    common.note(f"Wrote {path}, and its operands to {operands}. They hold the snapshot's data.")
+    if script.operands is None:
+        common.note(f"Wrote {path}. It makes its operands from seeds, and holds no user data.")
+    else:
+        common.note(f"Wrote {path}, and its operands to {operands}. They hold the snapshot's data.")
+    if script.why_no_reference:
+        common.note(f"It cannot compare with the reference, because {script.why_no_reference}.")
 
 
 @click.command()

@@ -143,14 +143,20 @@ def format_of(snapshot: Snapshot, result: str = "output") -> str:
     return max(found, key=list(TOLERANCES).index)
 
 
-def _errors(snapshot: Snapshot, name: str, expected: Tensor, recorded: Tensor) -> Tensor:
-    """Compute the relative error of each vector along the last axis, as [rows, vectors]."""
+def sizes_of(snapshot: Snapshot, name: str, expected: Tensor) -> Tensor:
+    """Give what each vector's error is relative to, as [rows, vectors]. An LSE is one each."""
     if operation_of(snapshot).operand(name).is_lse:
-        return (recorded - expected).abs() / expected.abs().clamp(min=1)
+        return expected.abs().clamp(min=1)
     shape = len(expected), -1, expected.shape[-1] if expected.dim() > 1 else 1
     sizes = expected.reshape(shape).square().mean(2).sqrt()
     floor = _QUIET * sizes.square().mean(1, keepdim=True).sqrt()
     # Below this, the dtype's own steps stop shrinking with the values.
     smallest = torch.finfo(snapshot.working_dtype).smallest_normal
-    differences = (recorded - expected).reshape(shape).square().mean(2).sqrt()
-    return (differences / torch.maximum(sizes, floor).clamp(min=smallest)).nan_to_num()
+    return torch.maximum(sizes, floor).clamp(min=smallest)
+
+
+def _errors(snapshot: Snapshot, name: str, expected: Tensor, recorded: Tensor) -> Tensor:
+    """Compute the relative error of each vector along the last axis, as [rows, vectors]."""
+    sizes = sizes_of(snapshot, name, expected)
+    differences = (recorded - expected).reshape(*sizes.shape, -1).square().mean(2).sqrt()
+    return (differences / sizes).nan_to_num()

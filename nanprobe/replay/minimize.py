@@ -8,16 +8,15 @@ import torch
 
 from nanprobe import reference
 from nanprobe.errors import NanprobeError, UnavailableError
-from nanprobe.incident import Role, SnapshotState
+from nanprobe.incident import SnapshotState
 from nanprobe.incident.record import Batch, Link, Record, Request, SnapshotStatus
-from nanprobe.incident.snapshot import Saved, Snapshot
-from nanprobe.numerics.formats import FLOATS
-from nanprobe.numerics.strides import span
+from nanprobe.incident.snapshot import Snapshot
 from nanprobe.operations import operation_of
 from nanprobe.operations.common.reference import fitting
 from nanprobe.operations.common.rows import Part
 from nanprobe.replay import run_kernel, run_reference
-from nanprobe.replay.runners import Baseline, Outcome, with_outputs
+from nanprobe.replay.randomness import RANDOM_ID, seeded, with_random_operands
+from nanprobe.replay.runners import Baseline, Outcome, ReferenceRunner, with_outputs
 from nanprobe.replay.search import Case, Search, Shorten
 
 # Only these keys are shared, so that whatever a later release adds is dropped.
@@ -108,7 +107,7 @@ def _record_of(
     tokens = sum(each.query_len for each in requests)
     return Record(
         format_version=old.format_version,
-        id=f"{old.id}-{'random' if random else 'minimized'}",
+        id=old.id + (RANDOM_ID if random else "-minimized"),
         time=old.time,
         step=old.step,
         cause=old.cause,
@@ -133,10 +132,9 @@ def minimize(
             search.shrink()
             boundaries = _boundaries(search)
             case, outcome = _confirmed(search)
-            scrambled = with_random_operands(case)
+            scrambled, scrambled_outcome = _try_random(search, case, baseline)
     except UnavailableError as error:
         raise NanprobeError(f"This call cannot be made smaller, because {error}.") from None
-    scrambled_outcome = _try(search, scrambled)
     random_fails = bool(scrambled_outcome.failures) if scrambled_outcome else None
     if random:
         if not (scrambled_outcome and random_fails):
@@ -187,6 +185,26 @@ def _try(search: Search, snapshot: Snapshot) -> Outcome | None:
         return None
 
 
+def _try_random(
+    search: Search, case: Snapshot, baseline: Baseline
+) -> tuple[Snapshot, Outcome | None]:
+    """Try the case that seeds alone describe, and then random operands with the model's weights."""
+    whole = seeded(case)
+    # Random weights may overflow, or route to experts that were not kept. That is not the fault.
+    is_fair = baseline.runner.name == "reference" or _is_computable(whole) >= _is_computable(case)
+    if is_fair and (outcome := _try(search, whole)) and outcome.failures:
+        return whole, outcome
+    plain = with_random_operands(case)
+    return plain, _try(search, plain)
+
+
+def _is_computable(case: Snapshot) -> bool:
+    try:
+        return not ReferenceRunner().run(case).failures
+    except UnavailableError:
+        return False
+
+
 def _boundaries(search: Search) -> dict[str, Shorter]:
     """Run the next shorter case for each length. It may fail too, so a pass is not assumed."""
     part, found = search.case.part, {}
@@ -228,18 +246,6 @@ def _with_reference_outputs(case: Snapshot, only_missing_from: dict[str, torch.T
     return case
 
 
-def with_random_operands(snapshot: Snapshot) -> Snapshot:
-    """Replace every tensor but the weights and the batch's structure. Shapes and strides stay."""
-    operation = operation_of(snapshot)
-    generator = torch.Generator().manual_seed(0)
-    tensors = {
-        name: _random(saved, generator)
-        for name, saved in snapshot.tensors.items()
-        if saved.role != Role.WEIGHT and not operation.operand(name).is_structure
-    }
-    return operation.replay.randomize(replace(snapshot, tensors=snapshot.tensors | tensors))
-
-
 def _without_identities(record: Record) -> Record:
     requests = record.batch.requests
     renamed = [replace(each, id=f"request-{place}") for place, each in enumerate(requests)]
@@ -250,11 +256,3 @@ def _without_identities(record: Record) -> Record:
         environment={name: known[name] for name in _ENVIRONMENT if name in known},
         links=[],
     )
-
-
-def _random(saved: Saved, generator: torch.Generator) -> Saved:
-    """Fill an operand with random values. So are its gaps, which hold other operands' data."""
-    old = saved.tensor
-    length = span(old.shape, old.stride())
-    flat = torch.randn(length, generator=generator) if old.dtype in FLOATS else torch.zeros(length)
-    return replace(saved, tensor=flat.to(old.dtype).as_strided(old.shape, old.stride()))

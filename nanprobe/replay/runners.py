@@ -165,7 +165,7 @@ class KernelRunner:
         if self._record.cause not in (Cause.MISMATCH, Cause.MANUAL):
             return []
         try:
-            chosen = compared_rows(snapshot, watched)
+            chosen = _compared_rows(snapshot, watched)
             return agreement.measure(with_outputs(snapshot, outputs), chosen).rows_beyond
         except UnavailableError:
             if self._record.cause == Cause.MISMATCH:
@@ -189,6 +189,7 @@ def prepare(kernel: Kernel, record: Record, snapshot: Snapshot) -> tuple[Call, t
     """Build the call, and list the rows to judge: the bad ones, and the live sound ones."""
     with fitting():
         call = kernel.prepare(snapshot, release_of(record))
+        call.share_memory()
         if "flashinfer" in kernel.packages and "tactics" in snapshot.scalars:
             _add_tactics(call, record, snapshot)
         output, bad = snapshot.operand("output"), snapshot.held_bad_rows()
@@ -212,7 +213,7 @@ def _add_tactics(call: Call, record: Record, snapshot: Snapshot) -> None:
             call.notes.append("The server's tactics fit only its own FlashInfer, and are not used.")
 
 
-def compared_rows(snapshot: Snapshot, watched: torch.Tensor) -> torch.Tensor:
+def _compared_rows(snapshot: Snapshot, watched: torch.Tensor) -> torch.Tensor:
     bad = snapshot.held_bad_rows()
     return bad[:JUDGED_ROWS] if len(bad) else watched[-JUDGED_ROWS:]
 

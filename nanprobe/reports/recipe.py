@@ -12,8 +12,18 @@ from nanprobe.reports.report import Report
 
 def recipe(report: Report) -> Iterator[Block]:
     """Say how to reproduce the fault. No real path is named, since paths hold users' names."""
-    record = report.record
-    if report.analysis:
+    record, reproducer = report.record, report.reproducer
+    if reproducer.build:
+        yield Prose(reproducer.build)
+    if reproducer.test:
+        yield Prose(
+            f"{reproducer.finding} This test makes random operands from seeds, and needs no model, "
+            "no server and no nanprobe.".lstrip()
+        )
+        # The quotes keep the shell from reading anything in it.
+        opening, closing = "cat > test_kernel.py <<'EOF'", ["EOF", "pytest test_kernel.py"]
+        yield Commands([opening, *reproducer.test.splitlines(), *closing])
+    elif report.analysis:
         yield Prose(
             "The saved operands run again with no model and no server. "
             + ("They are in this report's bundle." if report.snapshot else "")
@@ -23,7 +33,7 @@ def recipe(report: Report) -> Iterator[Block]:
             [
                 *([] if report.snapshot else share),
                 "nanprobe replay bundle.zip                        # reference, kernel, what-ifs",
-                "nanprobe replay bundle.zip --script repro.py      # a script without nanprobe",
+                "nanprobe replay bundle.zip --script test_it.py    # a test without nanprobe",
                 "nanprobe minimize bundle.zip -o small.safetensors # the smallest failing case",
             ]
         )

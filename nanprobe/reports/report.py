@@ -20,6 +20,7 @@ from nanprobe.replay import replay
 from nanprobe.reports.analysis import Analysis, Operand, Replayed
 from nanprobe.reports.damage import damage_maps
 from nanprobe.reports.redaction import Redactor
+from nanprobe.reports.reproducer import Reproducer, find_reproducer
 
 Progress = Callable[[int, int | None], None]
 _READERS = 8
@@ -38,6 +39,7 @@ class Report:
     analysis: Analysis | None
     snapshot: Snapshot | None = None  # the origin's, only if its tensors are to be shared
     readers: list[Rank] = field(default_factory=list)  # of the KV blocks that this fault spoilt
+    reproducer: Reproducer = field(default_factory=Reproducer)
 
     @property
     def record(self) -> Record:
@@ -71,14 +73,25 @@ def gather(
     ranks, read = everyone[: len(event.members)], everyone[len(event.members) :]
     snapshot = read_snapshot(origin.snapshot_path) if origin.snapshot_path else None
     analysis = redactor.value(_analyse(origin, snapshot, replaying))
+    reproducer = _reproducer(ranks[0].record, snapshot, analysis, replaying)
     if not (tensors and snapshot):
-        return Report(ranks, analysis, readers=read)
+        return Report(ranks, analysis, None, read, reproducer)
     hooks = operation_of(snapshot).replay
     if hooks.redact:
         snapshot = hooks.redact(snapshot)
         ranks[0] = replace(ranks[0], record=with_note(ranks[0].record, hooks.redaction_note))
     words = {key: redactor.value(getattr(snapshot, key)) for key in ("scalars", "omitted")}
-    return Report(ranks, analysis, replace(snapshot, **words), read)
+    return Report(ranks, analysis, replace(snapshot, **words), read, reproducer)
+
+
+def _reproducer(
+    record: Record, snapshot: Snapshot | None, analysis: Analysis | None, show: Progress | None
+) -> Reproducer:
+    if snapshot is None:
+        return Reproducer()
+    fails = analysis and analysis.replay and analysis.replay.native == "reproduced"
+    on_trial = (lambda trials: show(trials, None)) if show and fails else None
+    return find_reproducer(record, snapshot, on_trial)
 
 
 def with_note(record: Record, note: str) -> Record:

@@ -11,7 +11,7 @@ from nanprobe.operations import KINDS, OPERATIONS
 from nanprobe.operations.dense import LINEAR
 from nanprobe.operations.spec import Kind, Operand
 from nanprobe.operations.summary import WORDINGS, summarize
-from nanprobe.replay.minimize import with_random_operands
+from nanprobe.replay.randomness import with_random_operands
 from tests.helpers import GOLDEN, embedded_record
 
 SECRET = 77

@@ -4,12 +4,13 @@ import atexit
 import dataclasses
 import functools
 import json
+import re
 import tempfile
 from pathlib import Path
 
 from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot
 from rig.offline import Offline
-from tests.helpers import embedded_record
+from tests.helpers import embedded_record, run_cli
 
 
 @functools.cache
@@ -55,10 +56,42 @@ def kernel_agrees(path, *options):
     return not any(run["failures"] for run in runs)
 
 
+def run_alone(*command, faults=(), upstream=False, prelude=""):
+    """Runs a script or `pytest` where nanprobe cannot be imported, nor vLLM with `upstream`."""
+    code = f"""{prelude}
+import os, runpy, sys
+assert "nanprobe" not in sys.modules
+sys.modules["nanprobe"] = None
+os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+sys.argv.pop(0)
+(runpy.run_module if sys.argv[0] == "pytest" else runpy.run_path)(sys.argv[0], run_name="__main__")
+"""
+    return shared().run("-c", code, *command, faults=faults, upstream=upstream)
+
+
 def script_status(path, folder, *faults):
-    """Writes the script, and runs it where nanprobe cannot be imported."""
+    """Writes the script and runs it, and again without vLLM if it says that it needs none."""
     script = folder / "repro.py"
-    command_json("replay", path, "--script", script, "--force")
-    code = "import runpy, sys; assert 'nanprobe' not in sys.modules; sys.modules['nanprobe'] = None"
-    run = f"{code}; runpy.run_path(sys.argv[1], run_name='__main__')"
-    return shared().run("-c", run, script, faults=faults).returncode
+    assert run_cli("replay", path, "--script", script, "--force").exit_code == 0
+    return status_of(script, *faults)
+
+
+def status_of(script, *faults):
+    needs = re.search(r"This file needs (.*?)\.( |$)", " ".join(script.read_text().split()))[1]
+    places = [False] if "vllm" in needs else [False, True]
+    runs = [run_alone(script, faults=faults, upstream=each) for each in places]
+    assert len({each.returncode for each in runs}) == 1, [
+        each.stdout + each.stderr for each in runs
+    ]
+    assert runs[0].returncode != 125, runs[0].stderr
+    return runs[0].returncode
+
+
+def assert_one_file_test(path, folder, fault, zeros):
+    """Random operands give one file, which tells a sound kernel from `fault` and from `zeros`."""
+    case, script = folder / "random.safetensors", folder / "test_random.py"
+    command_json("minimize", path, "--random", "-o", case, "--force", faults=[fault])
+    note = run_cli("replay", case, "--script", script, "--force").stderr
+    assert note.endswith("holds no user data.\n"), note
+    assert [status_of(script, *each) for each in ([fault], [zeros], [])] == [1, 1, 0]
+    return script

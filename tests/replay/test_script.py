@@ -55,14 +55,15 @@ def test_it_is_short_and_the_snapshots_text_changes_nothing_in_it(tmp_path):
     origin = embedded_record(PREFILL).origin
     origin = dataclasses.replace(origin, site=HOSTILE, backend=f"FA4 {HOSTILE}")
     text = {"id": HOSTILE, "origin": origin, "environment": {"versions": {"vllm": HOSTILE}}}
+    plain = {"engine": "vllm"}
     source = script_of(cases.edited_prefill(tmp_path, add_text, **text))
-    assert source == script_of(PREFILL)
-    assert len(source.splitlines()) < 120
+    assert source == script_of(cases.edited_prefill(tmp_path, lambda _: None, environment=plain))
+    assert len(source.splitlines()) < 190
     nodes = list(ast.walk(ast.parse(source)))
     imported = {each.module for each in nodes if isinstance(each, ast.ImportFrom)}
     imported |= {each.names[0].name for each in nodes if isinstance(each, ast.Import)}
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    assert packages == {"torch", "safetensors", "vllm"}
+    assert packages == {"torch", "safetensors", "vllm", "flash_attn"}
 
 
 def test_text_in_place_of_a_number_is_refused(tmp_path):

@@ -13,8 +13,9 @@ from nanprobe.numerics.formats import as_integers
 from nanprobe.numerics.fp8 import is_fp8
 from nanprobe.operations.attention import ATTENTION, MERGE, MLA_DECODE, MLA_PREFILL
 from nanprobe.operations.attention.kernels import mla_decode, ordinary, prefill, wrappers
+from nanprobe.operations.attention.kernels.builds import FLASH_ATTENTION, FLASHMLA
 from nanprobe.operations.attention.reference import paged_requests
-from nanprobe.operations.common.call import Kernel, Prepare
+from nanprobe.operations.common.call import Fork, Kernel, Prepare
 from nanprobe.operations.common.replay import (
     CONTIGUOUS,
     REQUEST_ALONE,
@@ -152,11 +153,15 @@ def _set_index(snapshot: Snapshot, name: str, values: list[int] | list[list[int]
 
 def _flash_attn(version: int, other_name: str | None = None) -> Kernel:
     prepare = partial(prefill.flash_attn_call, version)
-    return Kernel(f"FA{version}", prepare, rf".*\bFA{version}\b", other_name=other_name)
+    return Kernel(
+        f"FA{version}", prepare, rf".*\bFA{version}\b", other_name=other_name, fork=FLASH_ATTENTION
+    )
 
 
-def _backend(name: str, prepare: Prepare, package: str = "vllm") -> Kernel:
-    return Kernel(name, prepare, recorded_as=f"{name}$", packages=(package,))
+def _backend(
+    name: str, prepare: Prepare, package: str = "vllm", fork: Fork | None = None
+) -> Kernel:
+    return Kernel(name, prepare, recorded_as=f"{name}$", packages=(package,), fork=fork)
 
 
 def _wrapper(name: str, prepare: Prepare, backend: str) -> Kernel:
@@ -197,8 +202,8 @@ REPLAYS = {
     MLA_DECODE: _paged(
         [
             _backend("FLASHINFER_MLA", mla_decode.flashinfer_mla_call, "flashinfer"),
-            _backend("FLASH_ATTN_MLA", mla_decode.flash_attn_mla_call),
-            _backend("FLASHMLA", mla_decode.flashmla_call),
+            _backend("FLASH_ATTN_MLA", mla_decode.flash_attn_mla_call, fork=FLASH_ATTENTION),
+            _backend("FLASHMLA", mla_decode.flashmla_call, fork=FLASHMLA),
             _backend("TOKENSPEED_MLA", mla_decode.tokenspeed_call, "tokenspeed_mla"),
             _backend("TRITON_MLA", mla_decode.triton_mla_call),
             _wrapper("FLASHINFER_MLA_WRAPPER", wrappers.mla_call, "FlashInferMLA"),
@@ -207,7 +212,7 @@ REPLAYS = {
     ATTENTION: _paged(
         [
             _backend("TRITON_ATTN", ordinary.triton_attn_call),
-            _backend("FLASH_ATTN", ordinary.flash_attn_call),
+            _backend("FLASH_ATTN", ordinary.flash_attn_call, fork=FLASH_ATTENTION),
             _backend("FLASHINFER", ordinary.flashinfer_call, "flashinfer"),
             _wrapper("FLASHINFER_WRAPPER", wrappers.ordinary_call, "FlashInfer"),
         ]

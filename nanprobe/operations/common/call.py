@@ -15,12 +15,14 @@ from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.numerics.formats import as_integers
 from nanprobe.numerics.strides import span, span_bytes
 from nanprobe.operations.common import standalone
+from nanprobe.operations.common.aliasing import buffers
 from nanprobe.operations.common.kernels import launch_as_tuned
 from nanprobe.operations.spec import Release
 
 # Takes the operands and scalars by name. Gives outputs under the snapshot's names, rows first.
 # A script gets its source, so it imports what it needs, and uses only torch and other functions.
 Launch = Callable[..., dict[str, torch.Tensor]]
+Noise = Callable[[int, int, torch.dtype], torch.Tensor]  # from a seed and a count; copied likewise
 Scalar = bool | int | float | None
 _ONLY_NAMES = re.compile(r'(?:[^"]|"[\w.:+-]*+")*+', re.ASCII)
 
@@ -35,6 +37,30 @@ class Layout:
     address_mod_256: int = 0
 
 
+@dataclass(frozen=True)
+class View:
+    """An operand that lies in a buffer with others. The offset counts elements."""
+
+    buffer: str
+    offset: int
+    shape: list[int]
+    strides: list[int]
+
+
+@dataclass(frozen=True)
+class Builds:
+    """Two ways to one kernel: vLLM's, and that of the kernel's own package.
+
+    The launch gets one of the two functions as `build`. Replay takes vLLM's, as the server did.
+    """
+
+    vllm: Callable[..., Any]
+    upstream: Callable[..., Any] | None = None
+    package: str = ""  # which `upstream` imports
+    part: str = "fork"  # what differs between the two
+    why_only_vllm: str = ""  # if there is no `upstream`. It follows the word "because"
+
+
 @dataclass
 class Call:
     launch: Launch
@@ -43,7 +69,11 @@ class Call:
     stored: dict[str, torch.Tensor] = field(default_factory=dict)
     is_bad: Callable[[torch.Tensor], torch.Tensor] = standalone.is_non_finite
     only_bad_rows: bool = False  # the other rows' operands may be incomplete
+    is_unordered: bool = False  # the kernel chooses the order of the output's second axis
     notes: list[str] = field(default_factory=list)  # how this differs from the recorded call
+    builds: Builds | None = None
+    packages: tuple[str, ...] = ()  # if this call needs others than its kernel's
+    views: dict[str, View] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -79,12 +109,32 @@ class Call:
         self.stored[f"{name}.ids"] = torch.tensor(ids, dtype=torch.int64)
         self.stored[f"{name}.blank_ids"] = torch.tensor(blank, dtype=torch.int64)
 
+    def share_memory(self) -> None:
+        """Turn the operands that overlap into views of one buffer, as the server had them."""
+        plain = (x for x in self.layouts if x in self.stored and f"{x}.ids" not in self.stored)
+        for buffer in buffers({x: self.stored[x].view(self.layouts[x].dtype) for x in plain}):
+            if len(buffer.offsets) < 2:
+                continue
+            first, flat = self.layouts[next(iter(buffer.offsets))], buffer.flat
+            shared = "_and_".join(buffer.offsets)
+            for name, offset in buffer.offsets.items():
+                layout, _ = self.layouts.pop(name), self.stored.pop(name)
+                self.views[name] = View(shared, offset, layout.shape, layout.strides)
+            self.layouts[shared] = Layout(flat.dtype, [len(flat)], [1], first.address_mod_256)
+            self.stored[shared] = span_bytes(flat)
+
     def run(self, device: torch.device) -> dict[str, torch.Tensor]:
         """Launch the kernel on fresh copies, since it may write over its operands."""
-        operands = {
+        placed = {
             name: standalone.place(self.stored, name, device, **vars(layout))
             for name, layout in self.layouts.items()
         }
+        shared = {view.buffer for view in self.views.values()}
+        operands: dict[str, Any] = {name: x for name, x in placed.items() if name not in shared}
+        for name, view in self.views.items():
+            operands[name] = placed[view.buffer][view.offset :].as_strided(view.shape, view.strides)
+        if self.builds:
+            operands["build"] = self.builds.vllm
         results: dict[str, torch.Tensor] = launch_as_tuned(
             self.launch, self.stored, operands | self.scalars
         )
@@ -137,6 +187,14 @@ Prepare = Callable[[Snapshot, Release], Call]  # the release is the one that wro
 
 
 @dataclass(frozen=True)
+class Fork:
+    """Another project's kernels, of which vLLM builds in a changed copy."""
+
+    project: str
+    pinned_in: str  # the file of vLLM's cmake/external_projects that has its commit
+
+
+@dataclass(frozen=True)
 class Kernel:
     """A real kernel that a snapshot can be run on. Its package is imported only at the launch."""
 
@@ -146,3 +204,5 @@ class Kernel:
     packages: tuple[str, ...] = ("vllm",)
     find_device: Callable[[], torch.device | None] = standalone.find_device
     other_name: str | None = None
+    fork: Fork | None = None
+    why_only_vllm: str = ""  # for another project's kernel that a script cannot call without it

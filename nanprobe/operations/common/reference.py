@@ -40,6 +40,8 @@ class Reference:
     decode: Callable[[Snapshot, Tensor], Tensor] = lambda _, stored: stored.double()
     # Flags the rows of `output` at which a sound kernel may decide otherwise than the reference.
     near_ties: Callable[[Snapshot, Tensor], Tensor] | None = None
+    # Where `near_ties` judges the output by a bound: that, for each row's vectors.
+    rounding: Callable[[Snapshot, Tensor], Tensor] | None = None
     masks_are_zero: bool = False  # it gives 0 where the kernel writes -Inf
     knows_quantized_output: bool = False
 

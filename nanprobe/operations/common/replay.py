@@ -12,7 +12,7 @@ from nanprobe.numerics.formats import FLOATS, as_integers
 from nanprobe.numerics.fp8 import is_fp8
 from nanprobe.numerics.strides import span_bytes
 from nanprobe.operations import operation_of
-from nanprobe.operations.common.call import Kernel, packed_strides
+from nanprobe.operations.common.call import Kernel, Noise, packed_strides
 from nanprobe.operations.common.rows import Part, cut, gather, padding_of, parts_of, with_bad_row
 
 
@@ -143,6 +143,10 @@ class Replay:
     prune: Callable[[Snapshot], Snapshot | None] = lambda _: None
     # Makes random operands fit to run, and removes the user data that the scalars hold.
     randomize: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot
+    # Gives the generator for an operand whose format needs another than normal values.
+    noise_for: Callable[[Snapshot, str], Noise | None] = lambda *_: None
+    # Changes a random snapshot so that the kernel is given the random values as they are.
+    simplify: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot
     # Hides the token ids in a snapshot that goes into a bundle. The note tells its reader so.
     redact: Callable[[Snapshot], Snapshot] | None = None
     redaction_note: str = ""

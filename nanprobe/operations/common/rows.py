@@ -15,6 +15,7 @@ from nanprobe.incident.snapshot import Saved, Snapshot, Source
 from nanprobe.numerics.formats import as_integers
 from nanprobe.numerics.strides import span
 from nanprobe.operations import operation_of
+from nanprobe.operations.common.aliasing import rejoined
 
 MOST_BYTES = 1 << 30  # that a snapshot may grow to, whatever sizes it claims
 
@@ -166,6 +167,12 @@ def cut(snapshot: Snapshot, parts: Sequence[Part], padding: range) -> Snapshot:
             continue  # as a copy, it would pass for the input
         elif len(saved.held(rows)) == len(rows):
             tensors[name] = holding(saved, gather(saved.tensor, rows - saved.first_row))
+    inputs = [n for n, x in tensors.items() if x.axis in wanted and x.role != Role.OUTPUT]
+    copies, originals = (
+        {n: each[n].tensor for n in inputs} for each in (tensors, snapshot.tensors)
+    )
+    for name, tensor in rejoined(copies, originals).items():
+        tensors[name] = replace(tensors[name], tensor=tensor)
     bad = set(snapshot.bad_rows)
     result = replace(
         snapshot,

@@ -48,6 +48,12 @@ _KERNELS = (
         recorded_as=r".*(FP4|INT4|FP8) FLASHINFER_TRTLLM\w*$",
         packages=("vllm", "flashinfer"),
     ),
-    Kernel("HUMMING", humming.prepare, recorded_as="HummingIndexed", packages=("vllm", "humming")),
+    Kernel(
+        "HUMMING",
+        humming.prepare,
+        recorded_as="HummingIndexed",
+        packages=("vllm", "humming"),
+        why_only_vllm="Humming compiles the activation from vLLM's source, and vLLM sorts and sums",
+    ),
 )
 REPLAYS = {MOE: Replay(_KERNELS, prune=_without_unused_experts, randomize=_route_to_kept_experts)}

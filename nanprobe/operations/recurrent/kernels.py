@@ -11,8 +11,18 @@ from typing import Any
 import torch
 
 from nanprobe.errors import UnavailableError
-from nanprobe.incident.snapshot import Snapshot
-from nanprobe.operations.common.call import Call, Kernel, Launch, Scalar, integer, real
+from nanprobe.incident import Role
+from nanprobe.incident.snapshot import Saved, Snapshot
+from nanprobe.operations.common.call import (
+    Builds,
+    Call,
+    Kernel,
+    Launch,
+    Scalar,
+    integer,
+    packed_strides,
+    real,
+)
 from nanprobe.operations.recurrent import Rule
 from nanprobe.operations.recurrent.requests import Request, requests_of
 from nanprobe.operations.spec import Release
@@ -21,7 +31,7 @@ _PARAMETERS = ("conv1d.weight", "conv1d.bias", "norm.weight", "dt_bias", "A_log"
 
 
 def _call(launch: Launch, choices: dict[str, Scalar], snapshot: Snapshot, _: Release) -> Call:
-    if str(snapshot.scalar("rule")).lower() != launch.__name__:
+    if str(snapshot.scalar("rule")).lower() != launch.__name__.partition("_")[0]:
         raise UnavailableError("this kernel is for another kind of recurrent layer")
     if snapshot.scalar("activation") not in ("silu", "swish"):
         raise UnavailableError("replay cannot rebuild this convolution's activation")
@@ -32,14 +42,15 @@ def _call(launch: Launch, choices: dict[str, Scalar], snapshot: Snapshot, _: Rel
     for name in _PARAMETERS:
         if snapshot.optional_weight(name) is not None:
             call.add(name.replace(".", "_"), snapshot.operand(name))
-    for name, saved in snapshot.outputs.items():  # the other rows stay as the server had them
-        call.add(name, saved.tensor.nan_to_num(0, 0, 0))
-    for name in ("state", "conv_state"):
-        kept = snapshot.operand(name).tensor
-        slots = kept.new_zeros(1 + len(requests), *kept.shape[1:])  # slot 0 is for padding
-        for slot, request in enumerate(requests, 1):
-            slots[slot] = kept[request.entry] if request.context > 0 else 0
-        call.add(name, slots)
+    for name in filter(snapshot.tensors.__contains__, ("output", "new_state_peaks")):
+        others = snapshot.tensors[name].tensor.nan_to_num(0, 0, 0)  # as the server had them
+        others[start:stop] = 0
+        call.add(name, others)
+    entries = {slot: each.entry for slot, each in enumerate(requests, 1) if each.context > 0}
+    for name in ("state", "conv_state"):  # slot 0 is for padding
+        kept = Saved(snapshot.operand(name).tensor[[*entries.values()]], Role.CACHE)
+        strides = packed_strides(kept.tensor.shape)
+        call.add_scattered(name, kept, [*entries], range(1 + len(requests)), strides)
     starts = [0, *(each.rows.stop - start for each in requests)]
     call.add("starts", torch.tensor(starts, dtype=torch.int32))
     call.add("has_context", torch.tensor([each.context > 0 for each in requests]))
@@ -54,6 +65,8 @@ def _call(launch: Launch, choices: dict[str, Scalar], snapshot: Snapshot, _: Rel
             len(each.rows) > 1 or not each.context for each in requests_of(snapshot)
         ),
     }
+    if launch is gdn_on_flashinfer:
+        call.builds = Builds(vllm_gdn_operands, torch_gdn_operands, "flashinfer", "convolution")
     if choices["is_prefill"]:
         call.notes.append("The convolution runs on Triton's kernel, though the server may fuse it.")
     return call
@@ -155,28 +168,57 @@ def gdn_decode(
     apply_norm(out, **given)
 
 
-def gdn_prefill(out: torch.Tensor, state: torch.Tensor, is_flashinfer: bool, **given: Any) -> None:
+def gdn_prefill(out: torch.Tensor, state: torch.Tensor, **given: Any) -> None:
     from vllm.third_party.flash_linear_attention import ops
 
-    mixed, (_, values, keys) = convolve(**given), state.shape[1:]
-    key_heads = (mixed.shape[1] - out[0].numel()) // (2 * keys)
-    operands = ops.fused_post_conv_prep(
+    out[None], state[1:] = ops.chunk.chunk_gated_delta_rule(
+        *(each[None] for each in vllm_gdn_operands(state, as_share=False, **given)),
+        **{"initial_state": state[1:], "output_final_state": True, "cu_seqlens": given["starts"]},
+    )
+    apply_norm(out, **given)
+
+
+def gdn_on_flashinfer(**given: Any) -> dict[str, torch.Tensor]:
+    return recurrent(flashinfer_prefill, **given)
+
+
+def flashinfer_prefill(build: Any, out: torch.Tensor, state: torch.Tensor, **given: Any) -> None:
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+    arguments = {"output_final_state": True, "cu_seqlens": given["starts"]}
+    arguments |= {"initial_state": state[1:].float(), "output": out, "backend": "flashinfer"}
+    state[1:] = chunk_gated_delta_rule(*build(state, **given), **arguments)[1]
+    apply_norm(out, **given)
+
+
+def vllm_gdn_operands(state: torch.Tensor, as_share: bool = True, **given: Any) -> Any:
+    """Give q, k, v, the share of the state that stays or else its logarithm, and beta."""
+    from vllm.third_party.flash_linear_attention import ops
+
+    mixed, (heads, values, keys) = convolve(**given), state.shape[1:]
+    return ops.fused_post_conv_prep(
         *(mixed, given["decay"], given["beta"], given["A_log"], given["dt_bias"]),
-        *(key_heads, keys, values),
-        output_g_exp=is_flashinfer,
+        *((mixed.shape[1] - heads * values) // (2 * keys), keys, values),
+        output_g_exp=as_share,
         beta_scale=given["beta_scale"],
     )
-    arguments = {"output_final_state": True, "cu_seqlens": given["starts"]}
-    if is_flashinfer:
-        from flashinfer.gdn_prefill import chunk_gated_delta_rule
 
-        arguments |= {"initial_state": state[1:].float(), "output": out, "backend": "flashinfer"}
-        state[1:] = chunk_gated_delta_rule(*operands, **arguments)[1]
-    else:
-        out[None], state[1:] = ops.chunk.chunk_gated_delta_rule(
-            *(each[None] for each in operands), initial_state=state[1:], **arguments
-        )
-    apply_norm(out, **given)
+
+def torch_gdn_operands(state: torch.Tensor, x: torch.Tensor, **given: Any) -> Any:
+    from torch.nn import functional
+
+    taps, (heads, values, keys) = given["conv1d_weight"].flatten(1).float(), state.shape[1:]
+    pieces = zip(given["conv_state"][1:], x.split(given["starts"].diff().tolist()), strict=True)
+    windows = (torch.cat(each).float().unfold(0, taps.shape[1], 1) for each in pieces)
+    mixed = torch.cat([(each * taps).sum(2) for each in windows]) + given.get("conv1d_bias", 0)
+    mixed = functional.silu(mixed).to(x.dtype)
+    both = mixed[:, : -heads * values].float().view(len(x), 2, -1, keys)
+    q, k = (both * (both.square().sum(3, keepdim=True) + 1e-6).rsqrt()).to(x.dtype).unbind(1)
+    v = mixed[:, -heads * values :].reshape(len(x), heads, values)
+    step = functional.softplus(given["decay"].float() + given["dt_bias"])
+    share = (-given["A_log"].float().exp() * step).exp()
+    beta = given["beta"].float().sigmoid() * given["beta_scale"]
+    return [each.contiguous() for each in (q, k, v, share, beta)]
 
 
 def kda(**given: Any) -> dict[str, torch.Tensor]:
@@ -256,13 +298,14 @@ def mamba2_update(out: torch.Tensor, state: torch.Tensor, chunk_size: int, **giv
 
 def _kernel(backend: str, launch: Launch, *packages: str, **choices: Scalar) -> Kernel:
     prepare = partial(_call, launch, {"is_prefill": backend.endswith("prefill"), **choices})
-    return Kernel(backend.upper().replace(" ", "_"), prepare, f"{backend}$", ("vllm", *packages))
+    name, why = backend.upper().replace(" ", "_"), "it calls vLLM's own copies of the kernels"
+    return Kernel(name, prepare, f"{backend}$", ("vllm", *packages), why_only_vllm=why)
 
 
 KERNELS = (
     _kernel("GDN triton decode", gdn),
-    _kernel("GDN flashinfer prefill", gdn, "flashinfer", is_flashinfer=True),
-    _kernel("GDN triton prefill", gdn, is_flashinfer=False),
+    _kernel("GDN flashinfer prefill", gdn_on_flashinfer, "flashinfer"),
+    _kernel("GDN triton prefill", gdn),
     _kernel("KDA native decode", kda, is_cuda=True),
     _kernel("KDA triton decode", kda, is_cuda=False),
     _kernel("KDA flashkda prefill", kda, is_cuda=True),

@@ -159,8 +159,16 @@ def _only_cancels(snapshot: Snapshot, rows: Tensor) -> Tensor:
     errors: Tensor = (snapshot.rows_of("output", rows, torch.float32) - stages["output"]).norm(
         dim=2
     )
+    return (errors <= _bound(stages)).all(1)
+
+
+def _rounding(snapshot: Snapshot, rows: Tensor) -> Tensor:
+    return _bound(_all_stages(snapshot, rows, torch.float32))
+
+
+def _bound(stages: Stages) -> Tensor:
     sizes: Tensor = stages["uncancelled"] + stages["output"].norm(dim=2)
-    return (errors <= _ROUNDING * sizes).all(1)
+    return _ROUNDING * sizes
 
 
-REFERENCES = {RECURRENT: Reference(_evaluate, _reach, near_ties=_only_cancels)}
+REFERENCES = {RECURRENT: Reference(_evaluate, _reach, near_ties=_only_cancels, rounding=_rounding)}

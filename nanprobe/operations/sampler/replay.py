@@ -149,6 +149,24 @@ def _without_token_lists(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, scalars=snapshot.scalars | {"parameters": by_slot})
 
 
+def _without_earlier_stages(snapshot: Snapshot) -> Snapshot:
+    """Give top-k/top-p the random logits themselves. The output has their layout."""
+    if not snapshot.scalars.get("filtered"):
+        return snapshot
+    output = snapshot.operand("output")
+    rows = torch.arange(len(output.tensor))
+    logits = {
+        name: replace(output, tensor=gather(output.tensor, rows), role=SAMPLER.operand(name).role)
+        for name in ("input", "unfiltered")
+    }
+    by_slot = {
+        slot: {name: given[name] for name in ("top_k", "top_p") if name in given}
+        for slot, given in snapshot.scalar("parameters").items()
+    }
+    scalars = snapshot.scalars | {"parameters": by_slot}
+    return replace(snapshot, tensors=snapshot.tensors | logits, scalars=scalars)
+
+
 def shuffle_vocabulary(snapshot: Snapshot) -> Snapshot:
     """Hide the token ids in a snapshot, and leave it fit to replay.
 
@@ -226,6 +244,7 @@ REPLAYS = {
         owners=_owners,
         reindex=_drop_other_requests,
         randomize=_without_token_lists,
+        simplify=_without_earlier_stages,
         redact=shuffle_vocabulary,
         redaction_note="Its vocabulary is shuffled, so its token ids are not the model's.",
     )

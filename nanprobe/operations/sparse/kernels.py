@@ -7,6 +7,7 @@ import torch
 from nanprobe.errors import UnavailableError
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics.fp8 import is_fp8
+from nanprobe.operations.attention.kernels import builds
 from nanprobe.operations.common.call import Call, integer, real
 from nanprobe.operations.sparse.chosen import ROWS, chosen_by
 from nanprobe.operations.spec import Release
@@ -67,16 +68,20 @@ def flashinfer(
 def flash_attn_call(version: int, snapshot: Snapshot, release: Release) -> Call:
     if version == 4 and not snapshot.scalars.get("is_decode"):
         call = flashinfer_call(snapshot, release)
+        call.packages = ("flashinfer",)
         call.notes.append("As in vLLM, FA4's backend gives a batch with a prefill to FlashInfer.")
         return call
     pages = snapshot.operand("kv_cache").tensor
     if pages.element_size() == 1 or pages.shape[-1] == integer(snapshot, "kv_lora_rank"):
         raise UnavailableError("this call needs a KV cache of 16 bits that has a rotary part")
     scalars = {"softmax_scale": real(snapshot, "softmax_scale"), "fa_version": version}
-    return _with_operands(Call(flash_attn, {**scalars}), snapshot, is_joined=False)
+    why = "only its fork takes the number of each row's choices" if version == 4 else ""
+    call = Call(flash_attn, {**scalars}, builds=builds.flash_attention(version, why))
+    return _with_operands(call, snapshot, is_joined=False)
 
 
 def flash_attn(
+    build: Any,
     query_nope: torch.Tensor,
     query_rope: torch.Tensor,
     kv_cache: torch.Tensor,
@@ -85,8 +90,6 @@ def flash_attn(
     kv_lora_rank: int,
     **arguments: Any,
 ) -> dict[str, torch.Tensor]:
-    from vllm.vllm_flash_attn import flash_attn_varlen_func
-
     rows = all_slots(kv_cache).unsqueeze(1)
     starts = torch.arange(len(counts) + 1, dtype=torch.int32, device=counts.device)
     if arguments["fa_version"] == 3:  # each slot is a page
@@ -97,7 +100,7 @@ def flash_attn(
         arguments |= {"gather_kv_indices": slots, "gather_kv_valid_length": counts}
         arguments |= {"cu_seqlens_k": torch.zeros_like(starts), "max_seqlen_k": len(rows)}
         arguments |= {"seqused_k": torch.full_like(counts, len(rows))}
-    output = flash_attn_varlen_func(
+    output = build(
         q=query_rope,
         q_v=query_nope,
         k=rows[..., kv_lora_rank:],
@@ -115,10 +118,12 @@ def flashmla_call(snapshot: Snapshot, _: Release) -> Call:
     if not (pages.shape[1] == _FP8_PAGE if is_packed else pages.dtype == torch.bfloat16):
         raise UnavailableError("this call needs a KV cache in bfloat16, or pages of fp8_ds_mla")
     call = Call(flashmla, {"softmax_scale": real(snapshot, "softmax_scale")})
+    call.builds = builds.flash_mla()
     return _with_operands(call, snapshot, is_joined=True, is_paged=is_packed)
 
 
 def flashmla(
+    build: Any,
     query: torch.Tensor,
     kv_cache: torch.Tensor,
     slots: torch.Tensor,
@@ -126,9 +131,7 @@ def flashmla(
     kv_lora_rank: int,
     softmax_scale: float,
 ) -> dict[str, torch.Tensor]:
-    from vllm.v1.attention.ops import flashmla as kernels
-
-    heads = query.shape[1]
+    kernels, heads = build(), query.shape[1]
     padded = torch.nn.functional.pad(query, (0, 0, 0, -heads % 64))
     if kv_cache.dtype == torch.bfloat16:
         rows = all_slots(kv_cache).unsqueeze(1)

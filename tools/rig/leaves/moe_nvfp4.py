@@ -21,6 +21,15 @@ def quantize_input(
     output_scale.view(torch.uint8).view(-1).copy_(scale_bytes.flatten())
 
 
+def quantize_in_flashinfer(
+    call: Call, input: Tensor, global_scale: Tensor, is_sf_swizzled_layout: bool
+) -> tuple[Tensor, Tensor]:
+    if is_sf_swizzled_layout or global_scale.shape != (1,):
+        raise NotImplementedError("the rig's fp4_quantize takes one scale, and does not swizzle")
+    packed, scales = nvfp4.quantize(input, float(global_scale))
+    return packed, scales.view(torch.uint8)
+
+
 def activate_and_quantize(
     call: Call,
     result: Tensor,

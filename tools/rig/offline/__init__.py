@@ -25,17 +25,18 @@ class Offline(EngineProcess):
         self._connection: Connection[Any, Any] | None = None
 
     def run(
-        self, *arguments: object, faults: Iterable[Fault] = ()
+        self, *arguments: object, faults: Iterable[Fault] = (), upstream: bool = False
     ) -> subprocess.CompletedProcess[str]:
         """Takes what `python` would: a script, `-m MODULE` or `-c CODE`, and then its arguments.
 
         A kernel cannot tell its layer or rank here, so the faults' filters on those do not apply.
+        With `upstream`, vLLM cannot be imported, and the kernels' own packages can.
         """
         assert self._connection is not None, "start it in a `with` statement"
         command = [str(each) for each in arguments]
         self.plant(*faults)
         try:
-            self._connection.send((command, str(Path.cwd())))
+            self._connection.send((command, str(Path.cwd()), upstream))
             if not self._connection.poll(self._timeout):
                 self.stop()
                 raise self._failure(f"the command did not end in {self._timeout} s")

@@ -14,7 +14,7 @@ import torch
 
 from rig import environment
 from rig.inside import interpreter
-from rig.offline import anywhere, kernels
+from rig.offline import anywhere, kernels, upstream
 
 
 def main(connection: "Connection[Any, Any]") -> None:
@@ -34,11 +34,13 @@ def main(connection: "Connection[Any, Any]") -> None:
     del binder  # its operators had their kernels until here
 
 
-def _run(command: list[str], directory: str, folder: Path) -> None:
+def _run(command: list[str], directory: str, is_upstream: bool, folder: Path) -> None:
     os.chdir(directory)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         with (folder / name).open("w") as file:
             os.dup2(file.fileno(), descriptor)
+    if is_upstream:
+        upstream.replace_vllm()
     if command[0] == "-c":
         sys.argv = ["-c", *command[2:]]
         exec(command[1], {"__name__": "__main__"})

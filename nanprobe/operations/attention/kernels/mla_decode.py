@@ -6,6 +6,7 @@ import torch
 
 from nanprobe.errors import UnavailableError
 from nanprobe.incident.snapshot import Saved, Snapshot
+from nanprobe.operations.attention.kernels import builds
 from nanprobe.operations.attention.kernels.pages import (
     add_cache,
     add_table_for_each_request,
@@ -101,7 +102,7 @@ def flash_attn_mla_call(snapshot: Snapshot, _: Release) -> Call:
     if snapshot.operand("kv_cache").tensor.element_size() == 1:
         raise UnavailableError("FlashAttention's MLA decode has no FP8 cache")
     settings = {name: integer(snapshot, name, 0) for name in ("num_splits", "is_scheduled")}
-    call = Call(flash_attn_mla, {**bounds(snapshot), **settings})
+    call = Call(flash_attn_mla, {**bounds(snapshot), **settings}, builds=builds.flash_attention(3))
     call.scalars["softmax_scale"] = real(snapshot, "softmax_scale")
     call.scalars["causal"] = bool(snapshot.scalars.get("causal", True))
     add_query_in_parts(call, snapshot)
@@ -111,6 +112,7 @@ def flash_attn_mla_call(snapshot: Snapshot, _: Release) -> Call:
 
 
 def flash_attn_mla(
+    build: Any,
     query_nope: torch.Tensor,
     query_rope: torch.Tensor,
     kv_cache: torch.Tensor,
@@ -121,23 +123,19 @@ def flash_attn_mla(
     is_scheduled: int,
     **planned: Any,
 ) -> dict[str, torch.Tensor]:
-    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
-
-    rank, schedule = query_nope.shape[-1], None
-    if is_scheduled:
-        schedule = get_scheduler_metadata(
-            batch_size=len(seq_lens),
-            num_heads_q=query_rope.shape[1],
-            num_heads_kv=1,
-            headdim=query_rope.shape[2],
-            headdim_v=rank,
-            cache_seqlens=seq_lens,
-            cu_seqlens_q=query_start_loc,
-            qkv_dtype=kv_cache.dtype,
-            page_size=kv_cache.shape[1],
-            **planned,
-        )
-    output = flash_attn_varlen_func(
+    rank = query_nope.shape[-1]
+    plan = {
+        "batch_size": len(seq_lens),
+        "num_heads_q": query_rope.shape[1],
+        "num_heads_kv": 1,
+        "headdim": query_rope.shape[2],
+        "headdim_v": rank,
+        "cache_seqlens": seq_lens,
+        "cu_seqlens_q": query_start_loc,
+        "qkv_dtype": kv_cache.dtype,
+        "page_size": kv_cache.shape[1],
+    }
+    output = build(
         q=query_rope,
         k=kv_cache[..., rank:].unsqueeze(2),
         v=kv_cache[..., :rank].unsqueeze(2),
@@ -146,7 +144,7 @@ def flash_attn_mla(
         seqused_k=seq_lens,
         block_table=block_table,
         softmax_scale=softmax_scale,
-        scheduler_metadata=schedule,
+        plan=plan | planned if is_scheduled else None,
         fa_version=3,
         **planned,
     )
@@ -159,6 +157,8 @@ def flashmla_call(snapshot: Snapshot, _: Release) -> Call:
         raise UnavailableError(f"FlashMLA reads only pages of {_FLASHMLA_PAGE} tokens")
     scales = {name: real(snapshot, name) for name in ("softmax_scale", "q_scale", "k_scale")}
     call = Call(flashmla, {**scales, "head_dim_v": integer(snapshot, "kv_lora_rank")})
+    is_fp8 = snapshot.operand("kv_cache").tensor.element_size() == 1
+    call.builds = builds.flash_mla("only its fork has a dense FP8 decode" if is_fp8 else "")
     _add_uniform_batch(call, snapshot)
     return call
 
@@ -177,6 +177,7 @@ def _add_uniform_batch(call: Call, snapshot: Snapshot) -> None:
 
 
 def flashmla(
+    build: Any,
     query: torch.Tensor,
     kv_cache: torch.Tensor,
     block_table: torch.Tensor,
@@ -186,9 +187,7 @@ def flashmla(
     query_start_loc: torch.Tensor | None = None,  # unused, as all requests have as many rows
     **arguments: Any,
 ) -> dict[str, torch.Tensor]:
-    from vllm.v1.attention.ops import flashmla as module
-
-    q = query.view(len(seq_lens), -1, *query.shape[1:])
+    module, q = build(), query.view(len(seq_lens), -1, *query.shape[1:])
     arguments |= {"q": q, "k_cache": kv_cache.unsqueeze(2), "causal": True}
     arguments |= {"block_table": block_table, "cache_seqlens": seq_lens}
     if kv_cache.element_size() == 1:

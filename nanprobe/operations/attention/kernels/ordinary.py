@@ -7,6 +7,7 @@ import torch
 
 from nanprobe.errors import UnavailableError
 from nanprobe.incident.snapshot import Snapshot
+from nanprobe.operations.attention.kernels import builds
 from nanprobe.operations.attention.kernels.pages import (
     add_cache,
     add_table_for_each_request,
@@ -19,6 +20,7 @@ from nanprobe.operations.common.call import Call, Launch, integer, real
 from nanprobe.operations.spec import Release
 
 _SCALES = ("q_scale", "k_scale", "v_scale")
+_FA2_PAGE = 256
 
 
 def _call(launch: Launch, snapshot: Snapshot, sink_dtype: torch.dtype | None = None) -> Call:
@@ -121,10 +123,23 @@ def flash_attn_call(snapshot: Snapshot, _: Release) -> Call:
         call.add("q", in_cache_format(snapshot, snapshot.operand("q")))
     settings = ("fa_version", "num_splits", "is_scheduled")
     call.scalars |= _varlen_scalars(snapshot) | {x: integer(snapshot, x, 0) for x in settings}
+    version = integer(snapshot, "fa_version", 0)
+    call.builds = builds.flash_attention(version, _only_in_fork(call, snapshot, version))
     return call
 
 
+def _only_in_fork(call: Call, snapshot: Snapshot, version: int) -> str:
+    if version == 2 and integer(snapshot, "page_size") % _FA2_PAGE:
+        return f"FlashAttention 2's own package reads only pages of {_FA2_PAGE} tokens"
+    if version == 3 and "sinks" in call.layouts:
+        return "only its fork of FlashAttention 3 has sinks"
+    if call.layouts["q"].dtype != call.layouts["kv_cache"].dtype:
+        return "only its fork reads an FP8 cache with a wider query"
+    return ""
+
+
 def flash_attn_paged(
+    build: Any,
     q: torch.Tensor,
     kv_cache: torch.Tensor,
     out: torch.Tensor,
@@ -145,31 +160,30 @@ def flash_attn_paged(
     alibi_slopes: torch.Tensor | None = None,
     **planned: Any,
 ) -> dict[str, torch.Tensor]:
-    from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
-    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+    if not fa_version:  # another kernel recorded the call
+        from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 
+        fa_version = get_flash_attn_version(head_size=q.shape[2]) or 0
     k, v = keys_and_values(kv_cache, heads_first)
     ahead = 0 if planned["causal"] else window - 1
     planned["window_size"] = (window - 1, ahead) if window else (-1, -1)
     planned["cu_seqlens_q"] = query_start_loc
-    extras: dict[str, Any] = {}
-    extras["fa_version"] = fa_version or get_flash_attn_version(head_size=q.shape[2])
+    extras: dict[str, Any] = {"fa_version": fa_version}
     for name, operand, scale in (("q", q, q_scale), ("k", k, k_scale), ("v", v, v_scale)):
         if operand.element_size() == 1:
             shape = len(seq_lens), k.shape[2]
             extras[f"{name}_descale"] = torch.full(shape, scale, device=q.device)
     if is_scheduled:
-        extras["scheduler_metadata"] = get_scheduler_metadata(
-            batch_size=len(seq_lens),
-            num_heads_q=q.shape[1],
-            num_heads_kv=k.shape[2],
-            headdim=q.shape[2],
-            cache_seqlens=seq_lens,
-            qkv_dtype=k.dtype,
-            page_size=k.shape[1],
-            **planned,
-        )
-    flash_attn_varlen_func(
+        extras["plan"] = planned | {
+            "batch_size": len(seq_lens),
+            "num_heads_q": q.shape[1],
+            "num_heads_kv": k.shape[2],
+            "headdim": q.shape[2],
+            "cache_seqlens": seq_lens,
+            "qkv_dtype": k.dtype,
+            "page_size": k.shape[1],
+        }
+    build(
         q=q[:rows],
         k=k,
         v=v,

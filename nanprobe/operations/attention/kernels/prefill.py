@@ -7,6 +7,7 @@ import torch
 
 from nanprobe.errors import UnavailableError
 from nanprobe.incident.snapshot import Saved, Snapshot
+from nanprobe.operations.attention.kernels import builds
 from nanprobe.operations.common.call import Call, Launch, integer, real, require_bounds
 from nanprobe.operations.spec import Release
 
@@ -15,6 +16,7 @@ _LAST_WITH_STRIDED_QUERY = (0, 27)  # since then vLLM packs the query for TRT-LL
 
 def flash_attn_call(version: int, snapshot: Snapshot, _: Release) -> Call:
     call = _prefill_call(flash_attn, snapshot)
+    call.builds = builds.flash_attention(version)
     # Before FA4, only FA3 on Hopper takes values that are narrower than the keys.
     was_padded = snapshot.operand("output").tensor.shape[-1] > call.layouts["v"].shape[-1]
     call.scalars |= {"fa_version": version, "pad_v": version == 2 or (version == 3 and was_padded)}
@@ -58,6 +60,7 @@ def _prefill_call(launch: Launch, snapshot: Snapshot) -> Call:
 
 
 def flash_attn(
+    build: Any,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -66,11 +69,9 @@ def flash_attn(
     pad_v: bool,
     **arguments: Any,
 ) -> dict[str, torch.Tensor]:
-    from vllm.vllm_flash_attn import flash_attn_varlen_func
-
     if pad_v:
         v = torch.nn.functional.pad(v, [0, q.shape[-1] - v.shape[-1]])
-    result = flash_attn_varlen_func(
+    result = build(
         q=q, k=k, v=v, out=None if pad_v else out, return_softmax_lse=return_lse, **arguments
     )
     return {"output": result[0], "lse": result[1].T} if return_lse else {"output": result}

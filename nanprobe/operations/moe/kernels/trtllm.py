@@ -1,5 +1,6 @@
 """TRT-LLM's experts, which route and run both GEMMs in one call, in four formats."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from nanprobe.errors import UnavailableError
 from nanprobe.incident.snapshot import Snapshot
 from nanprobe.numerics.formats import as_integers
-from nanprobe.operations.common.call import Call, Launch, integer, real
+from nanprobe.operations.common.call import Builds, Call, Launch, integer, real
 from nanprobe.operations.moe import routing
 from nanprobe.operations.moe.kernels import operands
 from nanprobe.operations.spec import Release
@@ -62,6 +63,11 @@ def prepare(snapshot: Snapshot, release: Release) -> Call:
     output = snapshot.operand("output").tensor
     if output.dim() == 3:
         call.scalars["do_finalize"] = False
+        call.is_unordered = "topk_ids" not in snapshot.tensors
+    if layout in _QUANTISERS:
+        call.builds = Builds(*_QUANTISERS[layout], "flashinfer", "quantiser of the input")
+    else:
+        call.packages = ("flashinfer",)
     if layout == "int4.trtllm":
         call.scalars["routed_scaling_factor"] = None  # which vLLM never passes to this kernel
     else:
@@ -112,20 +118,33 @@ def _code(table: dict[str, int], snapshot: Snapshot, name: str) -> int:
 
 
 def trtllm_nvfp4(
-    input: torch.Tensor, input_scale: torch.Tensor, **arguments: Any
+    build: Any, input: torch.Tensor, input_scale: torch.Tensor, **arguments: Any
 ) -> dict[str, torch.Tensor]:
+    values, scales = build(input, input_scale)
+    return as_recorded(trtllm_fp4(values, scales, input.shape[1], arguments))
+
+
+def vllm_to_nvfp4(input: torch.Tensor, scale: torch.Tensor) -> Any:
     from vllm._custom_ops import scaled_fp4_quant
 
-    values, scales = scaled_fp4_quant(input, input_scale, is_sf_swizzled_layout=False)
-    return as_recorded(trtllm_fp4(values, scales, input.shape[1], arguments))
+    return scaled_fp4_quant(input, scale, is_sf_swizzled_layout=False)
+
+
+def flashinfer_to_nvfp4(input: torch.Tensor, scale: torch.Tensor) -> Any:
+    from flashinfer import fp4_quantize
+
+    # vLLM has a scale for each expert, and its quantiser reads the first.
+    return fp4_quantize(input.contiguous(), scale.flatten()[:1], is_sf_swizzled_layout=False)
 
 
 def trtllm_mxfp4(
     input: torch.Tensor, quantizes: bool, width: int, **arguments: Any
 ) -> dict[str, torch.Tensor]:
-    from vllm.model_executor.layers.quantization.utils.mxfp8_utils import mxfp8_e4m3_quantize
+    from flashinfer import mxfp8_quantize
 
-    values, scales = mxfp8_e4m3_quantize(input, False, 256) if quantizes else (input, None)
+    values, scales = input, None
+    if quantizes:
+        values, scales = mxfp8_quantize(input, False, alignment=256, backend="cute-dsl")
     unset = ["output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar"]
     return as_recorded(trtllm_fp4(values, scales, width, dict.fromkeys(unset) | arguments))
 
@@ -160,13 +179,25 @@ def trtllm_int4(input: torch.Tensor, **arguments: Any) -> dict[str, torch.Tensor
     return as_recorded(result)
 
 
-def trtllm_fp8(input: torch.Tensor, use_ue8m0: bool, **arguments: Any) -> dict[str, torch.Tensor]:
-    from flashinfer import fused_moe
+def vllm_to_fp8(input: torch.Tensor, use_ue8m0: bool) -> Any:
     from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 
-    values, scales = per_token_group_quant_fp8(
-        input, 128, column_major_scales=True, use_ue8m0=use_ue8m0
-    )
+    return per_token_group_quant_fp8(input, 128, column_major_scales=True, use_ue8m0=use_ue8m0)
+
+
+def torch_to_fp8(input: torch.Tensor, use_ue8m0: bool) -> Any:
+    groups = torch.unflatten(input.float(), 1, (-1, 128))
+    scales = groups.abs().amax(2).clamp(min=1e-10) / 448
+    scales = scales.log2().ceil().exp2() if use_ue8m0 else scales
+    return (groups / scales[..., None]).clamp(-448, 448).flatten(1).to(torch.float8_e4m3fn), scales
+
+
+def trtllm_fp8(
+    build: Any, input: torch.Tensor, use_ue8m0: bool, **arguments: Any
+) -> dict[str, torch.Tensor]:
+    from flashinfer import fused_moe
+
+    values, scales = build(input, use_ue8m0)
     if "topk_weights" in arguments:
         arguments["topk_ids"] = arguments["topk_ids"], arguments.pop("topk_weights")
     kernel = fused_moe.trtllm_fp8_block_scale_moe
@@ -192,6 +223,10 @@ def as_recorded(result: Any) -> dict[str, torch.Tensor]:
     return {"output": parts + 0 * weights[..., None]}
 
 
+_QUANTISERS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "nvfp4.trtllm": (vllm_to_nvfp4, flashinfer_to_nvfp4),
+    "fp8.trtllm": (vllm_to_fp8, torch_to_fp8),
+}
 _LAUNCHES: dict[str, Launch] = {
     "nvfp4.trtllm": trtllm_nvfp4,
     "mxfp4.trtllm": trtllm_mxfp4,

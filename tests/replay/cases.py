@@ -22,6 +22,10 @@ def save(folder, snapshot, record=None, **changes):
     return path
 
 
+def origin_with(backend):
+    return dataclasses.replace(embedded_record(PREFILL).origin, backend=backend)
+
+
 def edited_prefill(folder, edit, **changes):
     snapshot = read_snapshot(PREFILL)
     return save(folder, edit(snapshot) or snapshot, **changes)

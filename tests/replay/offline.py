@@ -5,10 +5,14 @@ import dataclasses
 import functools
 import json
 import re
+import subprocess
 import tempfile
 from pathlib import Path
 
+import torch
+
 from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot
+from rig import Fault
 from rig.offline import Offline
 from tests.helpers import embedded_record, run_cli
 
@@ -87,11 +91,28 @@ def status_of(script, *faults):
     return runs[0].returncode
 
 
-def assert_one_file_test(path, folder, fault, zeros):
-    """Random operands give one file, which tells a sound kernel from `fault` and from `zeros`."""
+def assert_one_file_test(path, folder, fault):
+    """Random operands give one file, which tells a sound kernel from `fault` and from zeros."""
+    zeros = Fault(fault.leaf, rows="all", value=0)
     case, script = folder / "random.safetensors", folder / "test_random.py"
     command_json("minimize", path, "--random", "-o", case, "--force", faults=[fault])
     note = run_cli("replay", case, "--script", script, "--force").stderr
     assert note.endswith("holds no user data.\n"), note
     assert [status_of(script, *each) for each in ([fault], [zeros], [])] == [1, 1, 0]
-    return script
+    if "chosen_build" in script.read_text():
+        seen = [_arguments_in(script, fault, upstream) for upstream in (False, True)]
+        torch.testing.assert_close(*seen, rtol=0.02, atol=1e-3, equal_nan=True)
+
+
+def _arguments_in(script, fault, upstream):
+    """The tensors that the kernel is given, with packed values as their bytes."""
+    run_alone(script, faults=[dataclasses.replace(fault, witness=True)], upstream=upstream)
+    [witness] = shared().witnesses()
+    return {name: x.float() for name, x in witness.items() if isinstance(x, torch.Tensor)}
+
+
+def test_in(report, folder):
+    """Has a shell write the test that a Markdown report holds, as its reader would."""
+    [commands] = re.findall(r"(?ms)^```sh\n(cat > test_kernel.py .*?^EOF\n)pytest ", report)
+    subprocess.run(["sh"], input=commands, text=True, cwd=folder, check=True)
+    return folder / "test_kernel.py"

@@ -43,6 +43,28 @@ def test_where_its_kernel_cannot_run_it_exits_with_125(tmp_path):
     assert (done.returncode, "torch finds no GPU" in done.stderr) == (125, True)
 
 
+@pytest.mark.slow
+def test_under_pytest_a_finite_but_wrong_output_fails(tmp_path):
+    run_cli("replay", PREFILL, "--script", script := tmp_path / "test_it.py")
+
+    def run(change):
+        return offline.run_alone("pytest", script, prelude=cases.in_flash_attn(change))
+
+    assert "1 passed" in run("pass").stdout
+    assert "is not the reference's in rows [22]" in run("result[22] = 0").stdout
+    assert "is not the reference's in rows [1]" in run("result[1, 2] *= 1.1").stdout
+
+
+@pytest.mark.slow
+def test_without_a_reference_it_says_so_and_still_refuses_zeros(tmp_path):
+    path = cases.edited_prefill(tmp_path, lambda each: each.scalars.update(unmodelled=[HOSTILE]))
+    result = run_cli("replay", path, "--script", script := tmp_path / "s.py")
+    assert "cannot compare with the reference, because it has no model of" in result.stderr
+    assert "os.remove" not in script.read_text()
+    zeros = Fault("prefill", rows="all", value=0)
+    assert [offline.run_alone(script, faults=each).returncode for each in ([], [zeros])] == [0, 1]
+
+
 def test_it_is_short_and_the_snapshots_text_changes_nothing_in_it(tmp_path):
     def script_of(path):
         assert run_cli("replay", path, "--script", tmp_path / "s.py", "--force").exit_code == 0

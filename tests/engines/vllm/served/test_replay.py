@@ -1,5 +1,6 @@
 """Native replay of what real vLLM wrote: the call is vLLM's own, and thresholds are found."""
 
+import json
 import math
 
 import pytest
@@ -88,3 +89,35 @@ def test_a_threshold_is_found_and_a_script_reproduces_it(traced, tmp_path, fault
     for path in (incident["path"], output):
         assert offline.script_status(path, tmp_path, fault) == 1
         assert offline.script_status(path, tmp_path) == 0
+
+
+@pytest.mark.parametrize("leaf", ["prefill", "decode"])
+def test_from_a_bad_reply_to_a_test_that_the_kernels_maintainer_can_run(traced, tmp_path, leaf):
+    fault = Fault(leaf, layer=1, min_kv_len=17 if leaf == "prefill" else 22)
+    (_, reply), _ = traced.run([SHORT, LONG], fault, max_tokens=12)
+    body = {"id": reply.id, "choices": [{"text": reply.text, "finish_reason": "length"}]}
+    (tmp_path / "reply.json").write_text(json.dumps(body))
+    verdict = cli_json("check", tmp_path / "reply.json", "--incidents", traced.folder)
+    assert verdict["numerical"] == "yes"
+
+    [incident], case = verdict["incidents"], tmp_path / "random.safetensors"
+    small = offline.command_json(
+        "minimize", incident["path"], "--random", "-o", case, faults=[fault]
+    )
+    assert small["kv_len"] == fault.min_kv_len
+    cli_json("report", case, "-o", tmp_path / "issue.md")
+    (elsewhere := tmp_path / "maintainer").mkdir()
+    test = offline.test_in((tmp_path / "issue.md").read_text(), elsewhere)
+
+    def run(*faults):
+        done = offline.run_alone("pytest", test, faults=faults, upstream=True)
+        return done.returncode, done.stdout
+
+    zeros = Fault(leaf, rows="all", value=0)
+    for faults, status, words in (
+        ([fault], 1, "AssertionError: output has bad rows"),
+        ([zeros], 1, "AssertionError: output is finite, but is not the reference's"),
+        ([], 0, "1 passed"),
+    ):
+        code, printed = run(*faults)
+        assert (code, words in printed) == (status, True), printed

@@ -124,7 +124,8 @@ def test_a_kernels_fault_is_named_judged_and_replayed(traced, gpu, model, layer,
     assert "The reference gives finite values" in evidence(incident)
     if "Triton" not in kernel:
         assert offline.kernel_agrees(incident["path"])
-        assert offline.script_status(incident["path"], tmp_path, Fault("moe", rows="all")) == 1
+        assert offline.script_status(incident["path"], tmp_path) == 0
+        offline.assert_one_file_test(incident["path"], tmp_path, Fault("moe", rows="all"))
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -151,7 +152,7 @@ def test_a_bad_scale_is_named_with_its_expert(traced, gpu, model, layer):
 
 @pytest.mark.parametrize("gpu", ["B200"], indirect=True)
 @pytest.mark.parametrize("layer", [MXFP4, NVFP4])
-def test_a_deferred_output_is_scanned_through_its_map(traced, gpu, layer):
+def test_a_deferred_output_is_scanned_through_its_map(traced, gpu, layer, tmp_path):
     """The stand-in leaves NaN in every slot that the map does not name."""
     fault = Fault("moe", layer=layer, min_kv_len=len(LONG) + 1)  # in the first decode
     _, [incident] = traced.run(THREE, fault, max_tokens=2)
@@ -161,6 +162,7 @@ def test_a_deferred_output_is_scanned_through_its_map(traced, gpu, layer):
     assert (snapshot.bad_rows, len(affected(incident))) == ([2], 1)
     assert "The reference gives finite values" in evidence(incident)
     assert offline.replay(incident["path"], Fault("moe", rows="all"))["native"] == "reproduced"
+    offline.assert_one_file_test(incident["path"], tmp_path, Fault("moe", rows="all"))
 
     [captured] = healthy.captures(traced, [f"layers.{layer}.mlp.experts"], prompts=[SHORT])
     snapshot = snapshot_of(captured)

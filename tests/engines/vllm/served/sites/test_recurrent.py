@@ -107,6 +107,7 @@ def test_a_prefill_that_goes_on_from_a_state(traced, rule, tmp_path):
     assert_replays(incident, Fault("recurrent"))
     statuses = [offline.script_status(incident["path"], tmp_path, *x) for x in ([], [fault])]
     assert statuses == [0, 1]
+    offline.assert_one_file_test(incident["path"], tmp_path, fault)
 
 
 @pytest.mark.parametrize("part", ["state", "convolution"])

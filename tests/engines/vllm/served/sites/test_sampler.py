@@ -123,6 +123,7 @@ def test_j_top_p_takes_strided_rows_for_packed(traced, tmp_path):
     assert [
         offline.script_status(incident["path"], tmp_path, *each) for each in ([defect], [])
     ] == [1, 0]
+    offline.assert_one_file_test(incident["path"], tmp_path, Fault("top_k_top_p", rows="all"))
 
 
 @pytest.mark.parametrize("given", [{}, NUCLEUS])

@@ -219,7 +219,7 @@ class TestDeepSeekOnTwoHoppers:
     def test_healthy_traffic_leaves_nothing(self, traced):
         assert gaps_after_healthy_traffic(traced) == []
 
-    def test_a_decode_is_named_and_replayed(self, traced):
+    def test_a_decode_is_named_and_replayed(self, traced, tmp_path):
         fault = Fault("decode", layer=1, rank=1, row=1, min_kv_len=22, times=1, witness=True)
         _, [incident] = traced.run([SHORT, LONG], fault)
         assert blame(incident) == ("attention.sparse", 1, "computed")
@@ -230,6 +230,7 @@ class TestDeepSeekOnTwoHoppers:
         assert_replayed_as_served(traced, incident, fault)
         for backend in ("FLASH_ATTN_MLA_SPARSE_FA4", "FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE"):
             assert offline.kernel_agrees(incident["path"], "--backend", backend)
+        offline.assert_one_file_test(incident["path"], tmp_path, Fault("decode", rows="all"))
 
     @pytest.mark.parametrize(("rank", "row"), [(0, -1), (1, 0)])
     def test_a_prefill_that_the_ranks_share_is_named_on_the_one_that_computed_it(

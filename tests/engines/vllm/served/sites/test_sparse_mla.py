@@ -345,12 +345,13 @@ class TestPackedCacheOnHopper:
         [gap] = gaps_after_healthy_traffic(traced)
         assert "the null block" in gap
 
-    def test_a_decode_is_named_and_replayed(self, traced):
+    def test_a_decode_is_named_and_replayed(self, traced, tmp_path):
         fault = Fault("decode", layer=1, row=1, min_kv_len=FIRST_DECODE, times=1, witness=True)
         _, [incident] = traced.run([BEYOND], fault, max_tokens=2)
         assert blame(incident) == ("attention.sparse", 1, "computed")
         assert incident["origin"]["backend"] == "FLASHMLA_SPARSE"
         assert_replayed_as_served(traced, incident, fault)
+        offline.assert_one_file_test(incident["path"], tmp_path, Fault("decode", rows="all"))
 
     @pytest.mark.parametrize("min_kv_len", [0, 5], ids=["prefill", "decode"])
     def test_a_bad_write_is_named_when_it_is_read(self, traced, min_kv_len):

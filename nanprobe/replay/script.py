@@ -88,6 +88,7 @@ _FROM_FILE = """\
     from safetensors.torch import load_file
 
     return load_file(Path(__file__).with_suffix(".operands.safetensors"))"""
+_PARAGRAPH = textwrap.TextWrapper(96, break_on_hyphens=False)
 _Function = Callable[..., Any]
 
 
@@ -163,7 +164,7 @@ class _Writer:
             *(speller.functions if speller else []),
         ]
         text = _TEMPLATE.format(
-            docstring="\n\n".join(textwrap.fill(x, 96) for x in self._docstring(bool(speller))),
+            docstring="\n\n".join(map(_PARAGRAPH.fill, self._docstring(bool(speller)))),
             scalars="".join(f'    "{name}": {_literal(x)},\n' for name, x in call.scalars.items()),
             layouts=_layouts(call),
             find_device=self._kernel.find_device.__name__,

@@ -91,24 +91,38 @@ def status_of(script, *faults):
     return runs[0].returncode
 
 
-def assert_one_file_test(path, folder, fault):
-    """Random operands give one file, which tells a sound kernel from `fault` and from zeros."""
+def assert_one_file_test(path, folder, fault, rounding=0):
+    """Random operands give one file, which tells a sound kernel from `fault` and from zeros.
+
+    Without vLLM, the kernel must be given the same values as with it, up to `rounding`.
+    """
     zeros = Fault(fault.leaf, rows="all", value=0)
     case, script = folder / "random.safetensors", folder / "test_random.py"
     command_json("minimize", path, "--random", "-o", case, "--force", faults=[fault])
     note = run_cli("replay", case, "--script", script, "--force").stderr
     assert note.endswith("holds no user data.\n"), note
-    assert [status_of(script, *each) for each in ([fault], [zeros], [])] == [1, 1, 0]
-    if "chosen_build" in script.read_text():
-        seen = [_arguments_in(script, fault, upstream) for upstream in (False, True)]
-        torch.testing.assert_close(*seen, rtol=0.02, atol=1e-3, equal_nan=True)
+    assert_made_from_seeds(script)
+    assert (run_alone(script, faults=[zeros]).returncode, status_of(script)) == (1, 0)
+    places = [False, True] if "chosen_build" in script.read_text() else [False]
+    seen = [_failing_call(script, fault, upstream) for upstream in places]
+    torch.testing.assert_close(seen[0], seen[-1], rtol=rounding, atol=rounding, equal_nan=True)
 
 
-def _arguments_in(script, fault, upstream):
+def assert_made_from_seeds(script):
+    """The rig's operands are so small that their values would fit the text. A server's do not."""
+    spelt = re.findall(
+        r'"(\w+)": unpacked\(PACKED.\d+., torch.b?float\w+, .(\d+)', script.read_text()
+    )
+    assert not [name for name, count in spelt if int(count) > 32]
+
+
+def _failing_call(script, fault, upstream):
     """The tensors that the kernel is given, with packed values as their bytes."""
-    run_alone(script, faults=[dataclasses.replace(fault, witness=True)], upstream=upstream)
+    done = run_alone(script, faults=[dataclasses.replace(fault, witness=True)], upstream=upstream)
+    assert (done.returncode, "has bad rows" in done.stdout) == (1, True), done.stderr
     [witness] = shared().witnesses()
-    return {name: x.float() for name, x in witness.items() if isinstance(x, torch.Tensor)}
+    tensors = {name: x for name, x in witness.items() if isinstance(x, torch.Tensor)}
+    return {n: x.view(torch.uint8) if x.element_size() == 1 else x for n, x in tensors.items()}
 
 
 def test_in(report, folder):

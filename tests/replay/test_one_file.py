@@ -46,6 +46,13 @@ def fused(snapshot):
         snapshot.tensors[name] = Saved(view, "input", "keys")
 
 
+def in_parts(snapshot):
+    nope, rope = snapshot.tensors.pop("query").tensor.split([512, 64], 2)
+    by_head = nope.transpose(0, 1).contiguous().transpose(0, 1)
+    snapshot.tensors["query_nope"] = Saved(by_head, "input", "rows")
+    snapshot.tensors["query_rope"] = Saved(rope.contiguous(), "input", "rows")
+
+
 def many_heads(snapshot):
     for name in ("output", "q", "k", "v"):
         old = snapshot.tensors[name]
@@ -59,8 +66,9 @@ def many_heads(snapshot):
         lambda folder: seeded_case(folder, PREFILL, fused),
         lambda folder: seeded_case(folder, cases.paged(folder, "FLASH_ATTN_MLA", [(2, 70)])),
         lambda folder: seeded_case(folder, cases.paged(folder, "FLASHINFER", [(1, 70)], fp8=True)),
+        lambda folder: seeded_case(folder, cases.paged(folder, "TRITON_MLA", [(2, 70)]), in_parts),
     ],
-    ids=["strided", "fused", "halves-of-a-query", "fp8-pages"],
+    ids=["strided", "fused", "halves-of-a-query", "fp8-pages", "joined-query"],
 )
 def test_it_makes_the_very_bytes_that_replay_gives_the_kernel(tmp_path, make):
     script = script_of(case := make(tmp_path))
@@ -69,7 +77,7 @@ def test_it_makes_the_very_bytes_that_replay_gives_the_kernel(tmp_path, make):
     made = runpy.run_path(str(script))["load"]()
     assert is_one_file(script)
     assert all(randomness.is_same(made[name], each) for name, each in call.stored.items())
-    assert len(script.read_text()) < 16_000
+    offline.assert_made_from_seeds(script)
 
 
 @slow

@@ -108,6 +108,7 @@ def test_from_a_bad_reply_to_a_test_that_the_kernels_maintainer_can_run(traced, 
     cli_json("report", case, "-o", tmp_path / "issue.md")
     (elsewhere := tmp_path / "maintainer").mkdir()
     test = offline.test_in((tmp_path / "issue.md").read_text(), elsewhere)
+    offline.assert_made_from_seeds(test)
 
     def run(*faults):
         done = offline.run_alone("pytest", test, faults=faults, upstream=True)

@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,17 +46,32 @@ class Words:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Alternatives:
+    """How a recorded server could be started otherwise. A flag is empty if it cannot be used."""
+
+    backend_option: str = ""  # chooses the kernel of the record's origin
+    backends: Sequence[str] | None = None  # its other values that would work; None if not known
+    bfloat16: str = ""
+    wider_cache: str = ""  # only if the origin's output is what the KV cache narrows
+    no_graphs: str = ""
+    can_contain: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Profile:
     title: str
     packages: tuple[str, ...]  # whose versions matter to a replay, the engine's own first
     words: Words = Words()
     release: Release = (0, 0)  # the one whose flags these are
     kernel_flags: Mapping[str, str] = field(default_factory=dict)  # each selects a replay kernel
-    # Builds the command that starts a server like the one in a record's environment.
-    serve_command: Callable[[Mapping[str, Any]], list[str]] | None = None
+    # Builds the command that starts a server like a record's, with the backend that was at fault.
+    serve_command: Callable[[Record], list[str]] | None = None
+    alternatives: Callable[[Record], Alternatives] = lambda _: Alternatives()
     cache_advice: str = ""  # what to do about bad KV blocks
     # Matches the request ids that the engine makes up itself, which say nothing of a user.
     generated_id: str = r"\d{1,9}"
+    # Gives each id by which a caller may know a request, from the one that a worker sees.
+    request_names: Callable[[str], Iterable[str]] = lambda name: [name]
     checks: Sequence[Callable[[], Check]] = ()
 
 
@@ -64,7 +79,7 @@ def profile_of(environment: Mapping[str, Any]) -> Profile:
     """Look up a record's engine, by name or else by its versions. The default is plain PyTorch."""
     named = [
         environment.get("engine"),
-        *(name for name in ENGINES if name in _versions(environment)),
+        *(name for name in ENGINES if name in section(environment, "versions")),
     ]
     module = ENGINES[next((name for name in map(str, named) if name in ENGINES), "torch")]
     profile: Profile = importlib.import_module(module).PROFILE
@@ -78,12 +93,25 @@ def words_of(*environments: Mapping[str, Any]) -> Words:
     return profile_of(environments[0]).words if is_known else Words()
 
 
-def _versions(environment: Mapping[str, Any]) -> Mapping[str, Any]:
-    return found if isinstance(found := environment.get("versions"), dict) else {}
+def section(environment: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """Give a dictionary inside an environment. A record may be a stranger's, and hold anything."""
+    return found if isinstance(found := environment.get(key), dict) else {}
+
+
+def flags_for(environment: Mapping[str, Any], *keys: str) -> list[str]:
+    """Turn settings into flags of the same names. Those that are unset or "auto" are left out."""
+    words = []
+    for key in keys:
+        flag, value = f"--{key.replace('_', '-')}", environment.get(key)
+        if value is True:
+            words.append(flag)
+        elif type(value) in (str, int) and value != "auto":
+            words += [flag, str(value)[:40]]
+    return words
 
 
 def recorded_versions(record: Record) -> dict[str, str]:
-    versions = _versions(record.environment)
+    versions = section(record.environment, "versions")
     packages = profile_of(record.environment).packages
     return {name: str(versions[name]) for name in packages if name in versions}
 

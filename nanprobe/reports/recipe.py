@@ -47,7 +47,7 @@ def recipe(report: Report) -> Iterator[Block]:
             f"To try it on a server, start with the options that the record shows.{traffic}"
         )
         audit = "NANPROBE_AUDIT=1 " if record.cause == Cause.MISMATCH else ""
-        yield Commands([f"NANPROBE=1 {audit}{shlex.join(serve_command(record.environment))}"])
+        yield Commands([f"NANPROBE=1 {audit}{shlex.join(serve_command(record))}"])
     else:
         yield Prose(f"To see it again, run the model under nanprobe.attach.{traffic}")
 

@@ -3,32 +3,13 @@
 import contextlib
 import os
 import site
-from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from nanprobe.engines.profile import Check, Profile
+from nanprobe.engines.sglang import flags
 
-_SIZES = {"tp_size": "tp-size", "pp_size": "pp-size", "dp_size": "dp-size", "ep_size": "ep-size"}
-_WORDS = ("dtype", "kv_cache_dtype", "attention_backend")
 _WRAPPERS = ("FLASHINFER_MLA_WRAPPER", "FLASHINFER_RAGGED", "FLASHINFER_WRAPPER")
-
-
-def _serve_command(environment: Mapping[str, Any]) -> list[str]:
-    words = ["python", "-m", "sglang.launch_server", "--model-path", "MODEL"]
-    for key in _WORDS:
-        if isinstance(value := environment.get(key), str) and value != "auto":
-            words += [f"--{key.replace('_', '-')}", value[:40]]
-    if isinstance(parallel := environment.get("parallel"), dict):
-        for key, flag in _SIZES.items():
-            if type(size := parallel.get(key)) is int and size > 1:
-                words += [f"--{flag}", str(size)]
-    if isinstance(method := environment.get("kt_method"), str):
-        words += ["--kt-weight-path", "CPU_WEIGHTS", "--kt-method", method[:40]]
-        if type(count := environment.get("kt_num_gpu_experts")) is int:
-            words += ["--kt-num-gpu-experts", str(count)]
-    return words
 
 
 def _loading() -> Check:
@@ -60,7 +41,8 @@ PROFILE = Profile(
     ),
     release=(1, 0),
     kernel_flags=dict.fromkeys(_WRAPPERS, "--attention-backend flashinfer"),
-    serve_command=_serve_command,
+    serve_command=flags.serve_command,
+    alternatives=flags.alternatives,
     cache_advice=(
         "With the radix cache, every request that shares that prefix fails until it is evicted. "
         "To clear it, restart the server, or POST to /flush_cache while no request is running. "

@@ -12,6 +12,7 @@ from torch import Tensor
 from nanprobe.device.link import HostLink
 from nanprobe.engines.common.between import modules_between
 from nanprobe.engines.common.classes import is_a
+from nanprobe.engines.sglang.flags import RECORDED
 from nanprobe.engines.sglang.plan import Plan, arguments_of, device_of, parallel_of
 from nanprobe.engines.sglang.sites import attention, blocks, experts, logits, sampler
 from nanprobe.engines.sglang.steps import Steps
@@ -38,7 +39,6 @@ _MOVE_FEED_FORWARD_ROWS = (
     *("enable_dp_attention", "moe_a2a_backend"),
     *("enable_attn_tp_input_scattered", "enable_layernorm_sp"),
 )
-_RECORDED = ("kv_cache_dtype", "attention_backend", "page_size", "speculative_algorithm")
 
 
 def start(runner: ModelRunner, settings: Settings) -> tuple[Steps | None, str]:
@@ -144,7 +144,8 @@ def _identify(runner: ModelRunner, settings: Settings) -> Identity:
     # Under DP attention the replicas are ranks of the one group, and are not counted again.
     replicas = 1 if arguments.get("enable_dp_attention") else arguments.get("dp_size") or 1
     replica = parallel.dp_rank if replicas > 1 else 0
-    recorded = _RECORDED + ("kt_method", "kt_num_gpu_experts") * bool(arguments["kt_weight_path"])
+    recorded = RECORDED + ("kt_method", "kt_num_gpu_experts") * bool(arguments["kt_weight_path"])
+    draft = arguments.get("speculative_draft_model_path")
     environment = describe_environment(device_of(runner)) | {
         "engine": "sglang",
         "level": settings.level,
@@ -153,6 +154,7 @@ def _identify(runner: ModelRunner, settings: Settings) -> Identity:
         "dtype": str(config.dtype).removeprefix("torch."),
         "quantization": config.quantization,
         **{name: arguments.get(name) for name in recorded},
+        "has_draft_model": draft not in (None, arguments.get("model_path")),
         "parallel": {
             "world_size": size,
             "tp_size": tensor.world_size,

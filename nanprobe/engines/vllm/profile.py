@@ -1,31 +1,25 @@
 """What analysis and `nanprobe doctor` know of vLLM. This file does not import it."""
 
 import os
-from collections.abc import Mapping
+import re
 from importlib import metadata
-from typing import Any
 
 from nanprobe.engines.profile import Check, Profile
+from nanprobe.engines.vllm import flags
 
-_PARALLEL_SIZES = {"tp_size": "tensor", "pp_size": "pipeline", "dp_size": "data"}
-_PREFILL = "--attention-config.mla_prefill_backend"
-_FLASH_ATTN = f"{_PREFILL} FLASH_ATTN --attention-config.flash_attn_version"
-_MLA_BACKENDS = ("FLASHINFER_MLA", "FLASH_ATTN_MLA", "FLASHMLA", "TOKENSPEED_MLA", "TRITON_MLA")
-_BACKENDS = (*_MLA_BACKENDS, "FLASHINFER", "FLASH_ATTN", "TRITON_ATTN")
+_FLASH_ATTN = f"{flags.PREFILL} FLASH_ATTN {flags.FLASH_ATTN_VERSION}"
 
 
-def _serve_command(environment: Mapping[str, Any]) -> list[str]:
-    words = ["vllm", "serve", "MODEL"]
-    for key in ("dtype", "kv_cache_dtype"):
-        if isinstance(value := environment.get(key), str) and value != "auto":
-            words += [f"--{key.replace('_', '-')}", value[:40]]
-    if isinstance(parallel := environment.get("parallel"), dict):
-        for key, kind in _PARALLEL_SIZES.items():
-            if type(size := parallel.get(key)) is int and size > 1:
-                words += [f"--{kind}-parallel-size", str(size)]
-        if parallel.get("expert_parallel") is True:
-            words.append("--enable-expert-parallel")
-    return words
+def _request_names(engine_id: str) -> set[str]:
+    """Take off a random suffix, a choice's number if n > 1, and a completion's prompt's number.
+
+    A caller's own id may look as if it had any of these, so each stage is kept.
+    """
+    names = [engine_id]
+    for added in (r"(.+)-[0-9a-f]{8}", r"\d{1,5}_(.+)", r"(cmpl-.+)-\d{1,5}"):
+        if found := re.fullmatch(added, names[-1], re.DOTALL):
+            names.append(found[1])
+    return set(names)
 
 
 def _registration() -> Check:
@@ -49,25 +43,26 @@ def _allow_list() -> Check:
 PROFILE = Profile(
     title="vLLM",
     packages=("vllm", "flashinfer-python", "humming-kernels", "tokenspeed-mla", "triton", "torch"),
-    release=(0, 35),
+    release=flags.RELEASE,
     kernel_flags={
         **{f"FA{version}": f"{_FLASH_ATTN} {version}" for version in (2, 3, 4)},
-        **{name: f"--attention-backend {name}" for name in _BACKENDS},
-        "TRTLLM_RAGGED": f"{_PREFILL} TRTLLM_RAGGED",
+        **{name: f"--attention-backend {name}" for name in flags.BACKENDS},
+        "TRTLLM_RAGGED": f"{flags.PREFILL} TRTLLM_RAGGED",
     },
-    serve_command=_serve_command,
+    serve_command=flags.serve_command,
+    alternatives=flags.alternatives,
     cache_advice=(
         "With prefix caching, every request that shares those blocks fails until they are evicted. "
         "To clear them, restart the server, or POST to "
         "/reset_prefix_cache?reset_running_requests=true&reset_external=true, which exists only "
         "with VLLM_SERVER_DEV_MODE=1, and forgets the blocks without zeroing them. Bad blocks can "
-        "also arrive through a KV connector. With NANPROBE_CONTAIN=retry, nanprobe clears this "
-        "server's itself."
+        "also arrive through a KV connector."
     ),
     # A choice's number; an API's prefix and 64 or 128 random bits, or a counter; a part; a suffix.
     generated_id=(
         r"(\d{1,5}_)?(((chat)?cmpl-|resp_|embd-|pool-)([0-9a-f]{16}){1,2}|\d{1,9})"
         r"([-_]\d{1,5})?(-[0-9a-f]{8})?"
     ),
+    request_names=_request_names,
     checks=(_registration, _allow_list),
 )

@@ -8,12 +8,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Container
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanprobe.device.link import HostLink
 from nanprobe.engines.common.patching import observe
-from nanprobe.engines.vllm import compile_cache, draft, full_graphs, inventory, lifecycle, steps
+from nanprobe.engines.vllm import (
+    compile_cache,
+    draft,
+    environment,
+    full_graphs,
+    inventory,
+    lifecycle,
+    steps,
+)
 from nanprobe.engines.vllm.contain import worker as containment
 from nanprobe.engines.vllm.older import draft_v1, runner_v1
 from nanprobe.engines.vllm.plan import Plan
@@ -24,7 +31,7 @@ from nanprobe.engines.vllm.weights.between import weights_between
 from nanprobe.errors import NanprobeError, log
 from nanprobe.incident.workers import WorkerState
 from nanprobe.settings import Settings
-from nanprobe.tracer.identity import Identity, describe_environment
+from nanprobe.tracer.identity import Identity
 from nanprobe.tracer.monitor import Monitor
 from nanprobe.tracer.threads import DiskWatch
 from nanprobe.tracer.tracer import Tracer
@@ -74,7 +81,7 @@ def _start(worker: Worker, plan: Plan, settings: Settings) -> Tracer:
     adapters = Adapters(plan)
     with plan.seam("the LoRA adapters"):
         adapters.watch()
-    identity = _identify(worker, settings)
+    identity = environment.identify(worker, settings)
     rows = steps.row_capacities(plan.runner)
     assert worker.device is not None
     link, between = HostLink(worker.device), functools.partial(weights_between, plan)
@@ -89,7 +96,12 @@ def _start(worker: Worker, plan: Plan, settings: Settings) -> Tracer:
         search_adapters=adapters.search,
     )
     adapters.note = tracer.note
+
+    def settle(*_: Any) -> None:
+        identity.environment.update(environment.details(worker))
+
     try:
+        observe(worker, "compile_or_warm_up_model", before=settle)
         _follow(worker, plan, tracer, settings, identity.rank)
     except Exception:
         tracer.close(0, leaves_heartbeat=False)
@@ -158,43 +170,10 @@ def _run_seams(plan: Plan, without: Container[str] = ()) -> None:
 def follow_blind(worker: Worker, settings: Settings) -> None:
     """Write a heartbeat that says `blind`, for a worker in which tracing could not start."""
     try:
-        identity = _identify(worker, settings)
+        identity = environment.identify(worker, settings)
     except Exception:  # which may be why it could not
         identity = Identity({}, getattr(worker, "rank", 0))
     monitor = Monitor(
         settings, DiskWatch(settings.dir), lambda: identity.as_worker(settings, WorkerState.BLIND)
     )
     lifecycle.at_shutdown(worker, lambda: monitor.close(leaves_heartbeat=True))
-
-
-def _identify(worker: Worker, settings: Settings) -> Identity:
-    from vllm.distributed import get_pp_group, get_tp_group
-
-    config = worker.vllm_config
-    parallel, mode = config.parallel_config, config.compilation_config.mode
-    replica = parallel.data_parallel_index
-    assert worker.device is not None
-    stage = get_pp_group().rank_in_group
-    environment = describe_environment(worker.device) | {
-        "engine": "vllm",
-        "level": settings.level,
-        "model": Path(config.model_config.model).name,  # a full path may hold a user's name
-        "architecture": type(worker.get_model()).__name__,
-        "dtype": str(config.model_config.dtype).removeprefix("torch."),
-        "kv_cache_dtype": config.cache_config.cache_dtype,
-        "quantization": config.model_config.quantization,
-        "compilation": None if mode is None else mode.name,
-        "async_scheduling": config.scheduler_config.async_scheduling,
-        "parallel": {
-            "world_size": parallel.world_size,
-            "tp_size": parallel.tensor_parallel_size,
-            "pp_size": parallel.pipeline_parallel_size,
-            "dp_size": parallel.data_parallel_size,
-            "expert_parallel": parallel.enable_expert_parallel,
-            "tp_rank": get_tp_group().rank_in_group,
-            "pp_rank": stage,
-            "dp_rank": replica,
-        },
-    }
-    # `worker.rank` starts again in each data-parallel replica.
-    return Identity(environment, replica * parallel.world_size + worker.rank, stage)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nanprobe.engines.common.patching import observe
+from nanprobe.engines.vllm import other_backends
 from nanprobe.errors import log, log_failure
 from nanprobe.settings import Settings
 
@@ -29,7 +30,12 @@ def install(settings: Settings) -> None:
         os.environ["NANPROBE_SERVER_ID"] = settings.server_id
 
     def on_created(_: None, worker: Worker, *__: Any, **___: Any) -> None:
-        observe(worker, "load_model", after=lambda *_, **__: _start(worker, settings))
+        observe(
+            worker,
+            "load_model",
+            before=lambda *_, **__: other_backends.start(worker.vllm_config),
+            after=lambda *_, **__: _start(worker, settings),
+        )
 
     try:
         from vllm.v1.worker.worker_base import WorkerBase
@@ -67,6 +73,7 @@ def _serve_front_end(settings: Settings) -> None:
 def _start(worker: Worker, settings: Settings) -> None:
     from nanprobe.engines.vllm.startup import follow_blind, start
 
+    vars(worker)["nanprobe_other_backends"] = other_backends.finish(worker.vllm_config)
     if not hasattr(worker, "nanprobe_tracer"):
         vars(worker)["nanprobe_tracer"] = tracer = start(worker, settings)
         if tracer is None:

@@ -12,10 +12,24 @@ from nanprobe.errors import NanprobeError
 if TYPE_CHECKING:
     import torch
 
-    from nanprobe.api import Incident, Operand, open_incident
+    from nanprobe.api.operands import Incident, Operand, open_incident
+    from nanprobe.api.records import HitRequests, ListedIncident, hit_requests, list_incidents
+    from nanprobe.api.replay import Replay, replay_incident
     from nanprobe.engines.pytorch.attach import Attachment
 
-__all__ = ["Incident", "NanprobeError", "Operand", "attach", "open_incident"]
+__all__ = [
+    "HitRequests",
+    "Incident",
+    "ListedIncident",
+    "NanprobeError",
+    "Operand",
+    "Replay",
+    "attach",
+    "hit_requests",
+    "list_incidents",
+    "open_incident",
+    "replay_incident",
+]
 __version__ = "0.1.0"
 
 
@@ -39,6 +53,8 @@ if not TYPE_CHECKING:  # a checker would take any name for an attribute
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'nanprobe' has no attribute {name!r}")
-        from nanprobe import api
+        from importlib import import_module
 
-        return getattr(api, name)
+        # In this order, so that torch is imported only for a name that needs it.
+        modules = (import_module(f"nanprobe.api.{x}") for x in ("records", "operands", "replay"))
+        return next(getattr(module, name) for module in modules if name in vars(module))

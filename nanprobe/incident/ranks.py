@@ -8,13 +8,13 @@ import bisect
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from operator import attrgetter, itemgetter
 
 from nanprobe.incident import Cause
-from nanprobe.incident.record import Record
+from nanprobe.incident.record import Record, Repeat
 from nanprobe.incident.store import Incident
 
 CLOCK_SKEW_SECONDS = 3600  # keeps apart runs that happen to reuse steps and request ids
@@ -40,6 +40,11 @@ class Event:
     def members(self) -> list[Incident]:
         return [self.origin, *self.peers, *self.victims]
 
+    @property
+    def last_hit(self) -> datetime:
+        """When it last struck. A victim also counts other origins' faults, so it has no say."""
+        return max(last_hit(each.record) for each in (self.origin, *self.peers))
+
     def add(self, incident: Incident) -> None:
         record, first = incident.record, self.origin.record
         was_given_it = record.cause == Cause.BAD_INPUT != first.cause
@@ -55,7 +60,7 @@ class ExpertFaults:
         for event in events:
             for record in (each.record for each in (event.origin, *event.peers)):
                 if record.feeds:
-                    self._by_site[record.feeds] += [(time, event) for time in _times(record)]
+                    self._by_site[record.feeds] += [(at, event) for at, _ in timed_hits(record)]
         for faults in self._by_site.values():
             faults.sort(key=itemgetter(0))
 
@@ -186,14 +191,26 @@ def _link_readers(events: list[Event]) -> None:
             writer.readers.append(event)
 
 
-def _times(record: Record) -> Iterator[float]:
+def timed_hits(record: Record) -> list[tuple[float, Repeat]]:
+    """Pair a record's hits with their times, leaving out any whose time cannot be read."""
+    found = []
     for hit in record.hits:
         with contextlib.suppress(ValueError, OverflowError):
-            yield seconds(hit.time)
+            found.append((seconds(hit.time), hit))
+    return found
 
 
 def seconds(time: str) -> float:
     return datetime.fromisoformat(time).timestamp()
+
+
+def last_hit(record: Record) -> datetime:
+    return in_utc(max(time for time, _ in timed_hits(record)))
+
+
+def in_utc(seconds: float) -> datetime:
+    # A time in a stranger's record may be in the year 1 or 9999 of another zone.
+    return datetime.fromtimestamp(0, UTC) + timedelta(seconds=min(max(seconds, 0), 2e11))
 
 
 def _closest(record: Record, time: float, lists: Iterable[list[_Open]]) -> _Open | None:
@@ -209,6 +226,11 @@ def _closest(record: Record, time: float, lists: Iterable[list[_Open]]) -> _Open
 def earliest(events: Sequence[Event]) -> Event:
     """Pick the first of these events. The server's faults go before a client's, and captures."""
     return min(events, key=lambda each: _triviality(each.origin.record))
+
+
+def latest(events: Sequence[Event]) -> Event:
+    """Pick the event that struck last. A minimised copy has the time of its original, and loses."""
+    return max(events, key=lambda each: (each.last_hit, each.origin.record.is_served_fault))
 
 
 def _triviality(record: Record) -> tuple[bool, bool]:

@@ -3,16 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from nanprobe.errors import IncidentError
-from nanprobe.incident.ranks import earliest, merge_ranks
+from nanprobe.api.records import earliest_origin
 from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.incident.snapshot_file import read_snapshot
-from nanprobe.incident.store import find_incidents
 from nanprobe.operations.summary import summarize
 
 
@@ -48,10 +45,7 @@ def open_incident(path: str | os.PathLike[str]) -> Incident:
 
     Raises `NanprobeError` if there is no readable incident there.
     """
-    found = find_incidents(Path(path))
-    if not found.incidents:
-        raise IncidentError(next(iter(found.skipped), f"{os.fspath(path)} holds no incident."))
-    origin = earliest(merge_ranks(found.incidents)).origin
+    origin = earliest_origin(path)
     record, file = origin.record, origin.snapshot_path
     snapshot = read_snapshot(file) if file else Snapshot("", {})
     return Incident(

@@ -45,7 +45,8 @@ def main() -> None:
     """Read, replay and report the incidents that a server wrote under NANPROBE=1.
 
     PATH is an incident's folder, a snapshot file, a bundle, or a folder of incidents. It defaults
-    to the folder that the server would use with the same environment.
+    to the folder that the server would use with the same environment. It may also be an
+    incident's id in that folder, or a unique part of the id. For another folder, give FOLDER/ID.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a request id may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")

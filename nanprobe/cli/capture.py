@@ -20,7 +20,7 @@ _OTHER_RANKS_SECONDS = 3.0  # an idle replica may get no traffic at all
 
 
 @click.command()
-@common.path_argument
+@common.folder_argument
 @click.option(
     "--site",
     default="*",

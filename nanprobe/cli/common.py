@@ -5,22 +5,38 @@ import gc
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
 from nanprobe import settings
 from nanprobe.errors import IncidentError, NanprobeError
-from nanprobe.incident.ranks import Event, earliest, merge_ranks, seconds
-from nanprobe.incident.store import Incident, find_incidents
+from nanprobe.incident.ids import event_with_id, is_id
+from nanprobe.incident.ranks import Event, earliest, latest, merge_ranks, seconds
+from nanprobe.incident.store import Found, Incident, find_incidents
 from nanprobe.text import counted, printable
 
-path_argument = click.argument("path", required=False, type=click.Path(path_type=Path))
+_Command = TypeVar("_Command", bound=Callable[..., object])
+_LATEST = "nanprobe.latest"
+folder_argument = click.argument("path", required=False, type=click.Path(path_type=Path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force_option = click.option("--force", is_flag=True, help="Overwrite the output file.")
 _NEAR = 5  # seconds
 NOTHING_SEEN = "no non-finite value was recorded at the watched sites"
+
+
+def path_argument(command: _Command) -> _Command:
+    """Add PATH and --latest to a command that takes one incident, from `load_earliest`."""
+    latest_option = click.option(
+        "--latest",
+        is_flag=True,
+        expose_value=False,
+        callback=lambda context, _, value: context.meta.update({_LATEST: value}),
+        help="Of several incidents, take the one that struck last, and not the earliest.",
+    )
+    return folder_argument(latest_option(command))
 
 
 def note(text: str) -> None:
@@ -53,31 +69,66 @@ def collector_paused() -> Iterator[None]:
 
 
 def load_events(path: Path | None) -> tuple[Path, list[Event]]:
-    if path is None:
-        path = settings.load().dir
-        if not path.exists():  # the default folder, before any server has used it
-            return path, []
-    with collector_paused():
-        found = find_incidents(path)
+    """Read what PATH names, and say where that was."""
+    if path is not None and is_id(path):
+        event = find_by_id(path)
+        return event.origin.path, [event]
+    folder = path or settings.load().dir
+    found = _find(folder, may_be_absent=path is None)
     if found.skipped and not found.incidents:
         raise IncidentError(found.skipped[0])
+    return folder, _merged(found)
+
+
+def find_by_id(path: Path) -> Event:
+    """Look for FOLDER/PART below FOLDER, and for PART in the default folder and right here."""
+    is_bare = path.parent == Path()
+    folder = settings.load().dir if is_bare else path.parent
+    found = _find(folder, may_be_absent=is_bare)
+    # Not below the current folder, which may be a whole home.
+    for here in Path().glob("*-step*-rank*") if is_bare else ():
+        with found.skipping():
+            found.incidents += find_incidents(here).incidents
+    return event_with_id(path, _merged(found), folder)
+
+
+def _find(folder: Path, *, may_be_absent: bool) -> Found:
+    if may_be_absent and not folder.exists():  # the default one, before any server has used it
+        return Found()
+    with collector_paused():
+        return find_incidents(folder)
+
+
+def _merged(found: Found) -> list[Event]:
     for reason in found.skipped:
         note(f"Skipped: {reason}")
-    return path, merge_ranks(found.incidents)
+    return merge_ranks(found.incidents)
 
 
 def load_earliest(path: Path | None) -> Event:
+    """Take the incident that PATH names. Of several, take the earliest, unless given --latest."""
+    if path is not None and is_id(path):
+        event = find_by_id(path)
+        if path.name not in event.origin.record.id:
+            note(f"That rank is not the origin, so taking {event.origin.path}.")
+        return event
     path, events = load_events(path)
     if not events:
         raise IncidentError(
             f"{path} holds no incident: {NOTHING_SEEN}, or the server writes elsewhere. "
             "Its log line 'nanprobe: tracing is on' names the folder."
         )
-    event = earliest(events)
+    wants_latest = click.get_current_context().meta.get(_LATEST)
+    event = (latest if wants_latest else earliest)(events)
     if event.origin.path == path and path.is_dir():
         return _with_other_ranks(event)
-    if path.is_dir() or len(events) > 1:
-        note(f"Taking the earliest origin of {counted(len(events), 'incident')} in {path}.")
+    among = f"{counted(len(events), 'incident')} in {path}"
+    if wants_latest:
+        note(f"Taking the one that struck last, of {among}.")
+    elif len(events) > 1:
+        note(f"Taking the earliest origin of {among}. --latest takes the one that struck last.")
+    elif path.is_dir():
+        note(f"Taking the earliest origin of {among}.")
     return event
 
 

@@ -12,6 +12,7 @@ import click
 from nanprobe import settings
 from nanprobe.cli import common
 from nanprobe.errors import IncidentError
+from nanprobe.incident.ids import is_id
 from nanprobe.incident.orders import read_orders, set_paused
 from nanprobe.incident.workers import Worker, WorkerState, read_workers
 from nanprobe.reports import terminal
@@ -23,7 +24,7 @@ WHERE = "The server's log line 'nanprobe: tracing is on' names its folder."
 
 
 @click.command()
-@common.path_argument
+@common.folder_argument
 @click.option("--all", "show_all", is_flag=True, help="Also list the workers of earlier runs.")
 @common.json_option
 @click.option("--prometheus", is_flag=True, help="Print the metrics, in Prometheus's text format.")
@@ -75,7 +76,7 @@ def _worker_object(worker: Worker, now: float) -> dict[str, Any]:
 
 
 @click.command()
-@common.path_argument
+@common.folder_argument
 @common.json_option
 def pause(path: Path | None, as_json: bool) -> None:
     """Stop tracing in every worker that uses an incident folder.
@@ -86,7 +87,7 @@ def pause(path: Path | None, as_json: bool) -> None:
 
 
 @click.command()
-@common.path_argument
+@common.folder_argument
 @common.json_option
 def resume(path: Path | None, as_json: bool) -> None:
     """Start tracing again after `nanprobe pause`."""
@@ -121,6 +122,8 @@ def _order(path: Path | None, as_json: bool, *, is_paused: bool) -> None:
 
 
 def incident_folder(path: Path | None) -> Path:
+    if path is not None and is_id(path):  # its workers are those that write beside it
+        return common.find_by_id(path).origin.path.parent
     if path is not None and not os.path.isdir(path):  # noqa: PTH112 - Path's may raise
         raise IncidentError(f"{path} does not exist, or is not a folder. {WHERE}")
     return path or settings.load().dir

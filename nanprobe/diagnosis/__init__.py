@@ -91,7 +91,8 @@ def _decide(sighting: Sighting, snapshot: Snapshot | None) -> Finding:
     if snapshot is None:
         return Finding(Cause.UNKNOWN, ["The operands were not kept, so they cannot be examined."])
 
-    seen = describe_all(snapshot, snapshot.outputs, snapshot.bad_row_numbers)
+    damage = describe_all(snapshot, snapshot.outputs, snapshot.bad_row_numbers)
+    seen = [f"The site's {sentence}" for sentence in damage]
     seen += hooks.context(snapshot)
     if found := hooks.bad_weights(snapshot):
         names = _PARAMETER.findall(" ".join(found))

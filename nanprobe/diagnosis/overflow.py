@@ -11,6 +11,7 @@ from nanprobe.incident.snapshot import Saved, Snapshot
 from nanprobe.numerics.formats import FLOATS, dtype_name
 from nanprobe.operations import kind_named
 from nanprobe.operations.common.diagnosis import pieces
+from nanprobe.operations.common.reference import Stages
 from nanprobe.text import magnitude
 
 _ROWS = 8  # the reference runs inside the worker, so it gets only a few
@@ -48,15 +49,25 @@ def examine(snapshot: Snapshot) -> tuple[bool, list[str]]:
             stages = reference.evaluate(snapshot, some, torch.float64)
     except UnavailableError:
         return _from_magnitudes(snapshot, outputs, rows, limit, ceiling)
+    is_overflow, sentence = _from_reference(snapshot, stages, ceiling)
+    return is_overflow, [
+        f"{sentence} The reference is the same call in plain PyTorch, in a wide dtype."
+    ]
+
+
+def _from_reference(snapshot: Snapshot, stages: Stages, ceiling: str) -> tuple[bool, str]:
     if found := reference.first_beyond_range(snapshot, stages):
-        return True, [f"In the reference, {found[0]} reaches {found[1]:.5g}, beyond {ceiling}."]
+        return (
+            True,
+            f"In the reference, {found[0]} reaches {magnitude(found[1])}, beyond {ceiling}.",
+        )
     if reference.are_finite(snapshot, stages):
-        return False, ["The reference gives finite values, within range, for the first bad rows."]
+        return False, "The reference gives finite values, within range, for the first bad rows."
     stage = reference.first_bad(stages)
-    return False, [
+    return False, (
         f"The reference is non-finite too, from {stage} on: the formula has no value for these "
         "operands."
-    ]
+    )
 
 
 def _from_magnitudes(
@@ -64,7 +75,7 @@ def _from_magnitudes(
 ) -> tuple[bool, list[str]]:
     """Decide without a reference. An overflow has neighbours near the limit; a stray Inf has
     none."""
-    guess = "This rests on magnitudes, since no reference could run."
+    guess = "The overflow is inferred from that, since nanprobe cannot compute this call again."
     # The first value to go bad shows it best. After it, Inf turns to NaN and spreads.
     inner = snapshot.with_role(Role.INNER).values()
     alike = ([each] for each in inner if each.tensor.dtype == outputs[0].tensor.dtype)
@@ -77,7 +88,8 @@ def _from_magnitudes(
     if has_inf and not has_nan and peak == 0 and limit < 1e5 and input_peak**2 * _NEAR >= limit:
         return True, [f"Inputs of up to {input_peak:.5g} gave only Inf, past {ceiling}. {guess}"]
     if limit < 1e5:
-        return False, [f"No reference could run, so a value inside it may have passed {ceiling}."]
+        unsure = "nanprobe cannot compute it again to tell."
+        return False, [f"A value inside the call may have passed {ceiling}. {unsure}"]
     return False, []
 
 

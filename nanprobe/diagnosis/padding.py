@@ -52,7 +52,10 @@ def count(snapshot: Snapshot) -> list[str]:
                 dirty.update(numbers[bad.any(1)].tolist())
     if not dirty:
         return []
-    return [f"Padding is non-finite too, as it often is: {numbered('row', dirty)}."]
+    return [
+        f"The batch's padding, which belongs to no request, is non-finite too, as it often is: "
+        f"{numbered('row', dirty)}."
+    ]
 
 
 def _bad_inputs(snapshot: Snapshot, *, padding: bool) -> list[str]:

@@ -19,6 +19,8 @@ from nanprobe.incident.workers import WORKERS, is_running
 _Opener = Callable[[Path], contextlib.AbstractContextManager[Stream]]
 _PASSED_OVER = (WORKERS, "__MACOSX")
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
+_COMPRESSED_STARTS = (b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # the last is zstd
+_TAR, _TAR_AT = b"ustar", 257
 _JSON_STARTS = (b"{", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
 _GIVE = (
     "Give an incident's folder, a snapshot file, a bundle, or the folder that NANPROBE_DIR named "
@@ -113,7 +115,21 @@ def _open_file(path: Path) -> Found:
         # A snapshot begins with a length, whose upper half is zero.
         if suffix == ".json" or (start.startswith(_JSON_STARTS) and any(start[4:])):
             return Found([Incident(_read_record(stream), path, None)])
-        return Found([Incident(read_header(stream).record, path, path)])
+        try:
+            return Found([Incident(read_header(stream).record, path, path)])
+        except IncidentError:
+            _refuse_packed(stream)  # only now, since a snapshot may begin with any four bytes
+            raise
+
+
+def _refuse_packed(stream: Stream) -> None:
+    stream.file.seek(0)
+    start = stream.file.read(_TAR_AT + len(_TAR))
+    if start.startswith(_COMPRESSED_STARTS) or start[_TAR_AT:] == _TAR:
+        raise IncidentError(
+            f"{stream.path} is a tar archive or a compressed file, and nanprobe opens only zips. "
+            "Unpack it, as with `tar -xf`, and give the folder or file that comes out."
+        ) from None
 
 
 def _open_zip(zip_path: Path, wanted: Path) -> Found:

@@ -16,7 +16,9 @@ from nanprobe.reports.page import render_page
 from nanprobe.reports.report import Report, with_note
 
 _Members = dict[str, Iterable[bytes | memoryview]]
-_LEFT_OUT = "It was left out of the bundle, which takes the origin's alone, and with --tensors."
+_WRITTEN = (SnapshotState.COMPLETE, SnapshotState.PARTIAL)
+_LEFT_OUT = "It was left out of the bundle"
+_WHY = "which holds one only if it is made with --tensors, and then only the first failing rank's."
 
 
 def write_bundle(path: Path, report: Report) -> None:
@@ -50,8 +52,8 @@ def _incident_files(report: Report) -> _Members:
         folder = f"incidents/{record.id if is_safe else f'unnamed.{place}'}"
         if is_origin and report.snapshot:
             members[f"{folder}/{files.SNAPSHOT}"] = snapshot_pieces(report.snapshot, record)
-        elif record.snapshot.state in (SnapshotState.COMPLETE, SnapshotState.PARTIAL):
-            record = with_note(record, _LEFT_OUT)
+        elif record.snapshot.state in _WRITTEN and _LEFT_OUT not in " ".join(record.snapshot.notes):
+            record = with_note(record, f"{_LEFT_OUT}, {_WHY}")
         members[f"{folder}/{files.RECORD}"] = [record.to_json().encode()]
         if rank.timeline:
             members[f"{folder}/{files.TIMELINE}"] = [timeline_bytes(rank.timeline)]

@@ -7,23 +7,30 @@ from nanprobe.engines.profile import words_of
 from nanprobe.incident import Role
 from nanprobe.incident.record import Record
 from nanprobe.operations import kind_named
-from nanprobe.operations.summary import describe_containment, describe_site, wording_of
+from nanprobe.operations.summary import describe_containment, describe_site, kv_lengths, wording_of
 from nanprobe.reports.analysis import Operand
 from nanprobe.reports.batch import describe_batch, request_columns
 from nanprobe.reports.blocks import Block, Bullets, Code, Facts, Prose, Table
+from nanprobe.reports.mitigation import mitigation
 from nanprobe.reports.recipe import recipe
 from nanprobe.reports.report import Report
 from nanprobe.text import capitalized, listed
 
 _NO_SNAPSHOT = "This copy of the incident has no snapshot."
-_FOR_TRIAGE_ONLY = ("host_id", "gpu_id")
+_NOT_FOR_READERS = ("host_id", "gpu_id", "alternatives", "block_size_given", "has_draft_model")
 _CURES = {True: "yes", False: "no", None: "unknown"}
 
 
 def title(record: Record) -> str:
-    model = record.environment.get("model")
-    headline = wording_of(record).headline
-    return f"{headline} {describe_site(record.origin)}" + (f", with {model}" if model else "")
+    """Name the kernel, the architecture and the length, by which a maintainer searches."""
+    environment, lengths = record.environment, kv_lengths(record)
+    # The model's own name is only that of its folder, which is often "model" or a hash.
+    context = [
+        str(environment.get("checkpoint_architecture") or environment.get("architecture") or ""),
+        lengths and f"at {words_of(environment).length} {lengths}",
+    ]
+    what = f"{wording_of(record).headline} {describe_site(record.origin)}"
+    return ", ".join(filter(None, (what, " ".join(filter(None, context)))))
 
 
 def sections(report: Report, limit: int) -> dict[str, list[Block]]:
@@ -39,6 +46,7 @@ def sections(report: Report, limit: int) -> dict[str, list[Block]]:
         "Operands": _operands(report, limit),
         "Events before it": _events(report, limit),
         "How to reproduce": recipe(report),
+        "Until it is fixed": _mitigation(record),
         "Not watched": _unwatched(record, limit),
     }
     return {name: blocks for name, each in found.items() if (blocks := list(each))}
@@ -87,10 +95,13 @@ def _readers(report: Report) -> Iterator[Block]:
 def _environment(record: Record, limit: int) -> Iterator[Block]:
     facts: list[tuple[str, object]] = []
     for key, value in record.environment.items():
-        if key not in _FOR_TRIAGE_ONLY:
+        if key not in _NOT_FOR_READERS:
             facts += list(value.items()) if isinstance(value, dict) else [(key, value)]
+    unset = [key for key, value in facts if value is None]
     facts = [(Code(key), _literal(value)) for key, value in facts if value is not None]
     yield Facts(facts[: limit + 40]) if facts else Prose("The record does not describe it.")
+    if unset:
+        yield Prose(f"Not set: {listed(unset, limit + 40)}.")
 
 
 def _batch(record: Record, limit: int) -> Iterator[Block]:
@@ -155,6 +166,11 @@ def _events(report: Report, limit: int) -> Iterator[Block]:
             ]
         )
         yield from _more(range(len(events["step"])), count, "earlier events")
+
+
+def _mitigation(record: Record) -> Iterator[Block]:
+    if lines := mitigation(record):
+        yield Bullets(lines)
 
 
 def _unwatched(record: Record, limit: int) -> Iterator[Block]:

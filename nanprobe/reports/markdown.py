@@ -14,7 +14,7 @@ GITHUB_LIMIT = 65_536
 # Rows in a table, and characters in a text. The last fits whatever the record holds.
 _BOUNDS = ((64, 1500), (32, 500), (8, 200), (2, 60), (1, 24))
 _FOLDED_ROWS = 16  # a longer table is folded away
-_COMMAND_LENGTH = 400
+_COMMAND_LENGTH = 1000
 
 
 def render_markdown(report: Report) -> str:

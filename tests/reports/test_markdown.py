@@ -29,7 +29,9 @@ def rendered(**changes):
 
 def test_it_has_all_that_a_maintainer_asks_for(tmp_path):
     text = report(GOLDEN, tmp_path / "issue.md").read_text()
-    assert text.startswith("# NaN or Inf in FA4 prefill attention, with tiny-kimi\n")
+    assert text.startswith(
+        "# NaN or Inf in FA4 prefill attention, DeepseekV3ForCausalLM at KV length 20\n"
+    )
     sections = dict(each.split("\n", 1) for each in text.split("\n## ")[1:])
     expected = {
         "Finding": "- output has 128 NaN in row 22, head 0.",
@@ -37,7 +39,9 @@ def test_it_has_all_that_a_maintainer_asks_for(tmp_path):
         "Environment": "| `vllm` | `0.35.0` |",
         "Batch": "| 1 | `3-b35bb32a` | prefill | 20 | 20 | yes |",
         "Operands": "| `v` | input | `bfloat16` | `[23, 4, 128]` | `[1024, 256, 1]` |",
-        "How to reproduce": "NANPROBE=1 vllm serve MODEL --dtype bfloat16\n",
+        "How to reproduce": "NANPROBE=1 vllm serve MODEL --dtype bfloat16 "
+        "--attention-config.mla_prefill_backend FLASH_ATTN "
+        "--attention-config.flash_attn_version 4\n",
         "Not watched": "No site of this level was left out.",
     }
     for name, line in expected.items():

@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from nanprobe.engines.profile import Words, words_of
+from nanprobe.incident.ranks import in_utc
 from nanprobe.incident.store import Incident
 from nanprobe.operations.summary import describe_site
 from nanprobe.reports import terminal
@@ -168,6 +168,4 @@ def _span(first: object, last: object) -> str:
 
 
 def _time(seconds: float) -> str:
-    # A time in a stranger's record may be in the year 1 or 9999 of another zone.
-    since = timedelta(seconds=int(min(max(seconds, 0), 2e11)))
-    return (datetime.fromtimestamp(0, UTC) + since).isoformat()
+    return in_utc(int(seconds)).isoformat()

@@ -72,7 +72,7 @@ def test_a_linear_overflow_is_shown_by_the_reference(tmp_path):
     model[0].weight.data[2] = 300
     [incident] = trace(tmp_path, model, torch.full((2, 8), 100.0).half())
     assert verdicts([incident]) == [("0", "overflow")]
-    assert "2.4e+05" in evidence(incident)
+    assert "reaches 240,000" in evidence(incident)
     assert "overflow" in cli_json("replay", tmp_path)["conclusion"]
 
 

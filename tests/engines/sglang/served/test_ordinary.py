@@ -43,6 +43,11 @@ def test_a_fault_is_named_and_replays(traced, fault, prompts, found):
     [spoilt] = [id_of(reply) for reply in replies if "!" in reply["text"]]
     assert blame(incident) == (f"attention.{found[0]}", 1, "computed")
     assert bad_request(incident) == (spoilt, *found)
+    assert incident["mitigation"] == [
+        "Serve with --attention-backend triton, to use another kernel there."
+    ]
+    keys = "page_size", "disable_radix_cache", "speculative_algorithm", "has_draft_model"
+    assert [incident["environment"][key] for key in keys] == [16, False, None, False]
     assert_replays(traced, incident, fault)
 
 

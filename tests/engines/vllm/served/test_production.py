@@ -61,7 +61,7 @@ def test_folders_copied_off_two_hosts_are_merged(production, tmp_path):
         shutil.copytree(folder, tmp_path / host / "nanprobe" / folder.name)
     lines = run_cli("show", tmp_path).stdout.splitlines()
     assert "in layer 1 on rank 1 at KV length 22" in lines[0]
-    assert any(line.split()[:3] == ["victim", "rank", "0"] for line in lines)
+    assert any(line.split()[:4] == ["spread", "to", "rank", "0"] for line in lines)
 
 
 def test_no_probe_reads_inside_a_fusion_pattern(production):

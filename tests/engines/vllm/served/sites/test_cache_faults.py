@@ -89,7 +89,7 @@ def test_kind_d_a_chunk_that_has_keys_claims_to_be_empty(traced, value):
     fault = Fault("prefill", layer=2, part="context", target="lse", value=value)
     _, [incident] = traced.run([CHUNKED], fault)
     assert blame(incident) == ("attention.prefill", 2, "computed")
-    assert evidence(incident).startswith("lse has 1 ")
+    assert evidence(incident).startswith("The site's lse has 1 ")
 
 
 def test_an_infinite_lse_for_a_request_with_no_context_is_no_incident(traced):

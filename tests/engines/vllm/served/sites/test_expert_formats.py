@@ -84,6 +84,9 @@ def test_a_snapshot_names_its_format_and_keeps_only_the_bad_rows_experts(traced,
     kept = {"gate.weight", "gate.e_score_correction_bias", "shared_experts.down_proj.weight"}
     assert kept <= snapshot.tensors.keys()
     assert "The reference gives finite values" in evidence(incident)
+    # It is the only value that every one of these formats accepts.
+    others = incident["environment"]["alternatives"]["moe"]
+    assert others == {"FLASHINFER_TRTLLM": ["marlin"], "MARLIN": [], "TRITON": []}
     assert layer != NVFP4 or offline.kernel_agrees(incident["path"])
 
 
@@ -125,8 +128,8 @@ def test_the_shared_experts(traced, layer, name):
     with traced.edited_weight(f"model.layers.{layer}.mlp.{name}", spoil(...)):
         _, [incident] = traced.run([SHORT], max_tokens=1)
     assert blame(incident) == ("moe", layer, "bad_weight")
-    assert incident["evidence"][0].startswith("shared_output has")
-    assert not any(line.startswith("output has") for line in incident["evidence"])
+    assert incident["evidence"][0].startswith("The site's shared_output has")
+    assert not any(line.startswith("The site's output has") for line in incident["evidence"])
     assert f"The parameter {name} " in evidence(incident)
 
 

@@ -178,7 +178,7 @@ def test_the_routing_weights_of_a_deferred_output_are_scanned_too(traced, gpu):
         fault = Fault("moe", layer=MXFP4, defect="subtracted_bias")
         _, [incident] = traced.run([SHORT], fault, max_tokens=1)
     assert blame(incident) == ("moe", MXFP4, "computed")
-    assert incident["evidence"][0].startswith("output_weights has")
+    assert incident["evidence"][0].startswith("The site's output_weights has")
     assert "vanish" in evidence(incident)
 
 

@@ -62,6 +62,8 @@ def test_triton_decode(traced):
     replies, [incident] = traced.run([SHORT, LONG], Fault("decode", layer=0, min_kv_len=21))
     assert blame(incident) == ("attention.decode", 0, "computed")
     assert (incident["origin"]["backend"], affected(incident)) == ("TRITON_MLA", [replies[1].id])
+    assert incident["mitigation"][0].startswith("Serve with --attention-backend FLASHINFER_MLA")
+    assert incident["environment"]["mla_prefill_backend"] == "TRTLLM_RAGGED"
     assert offline.kernel_agrees(incident["path"])
 
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+import nanprobe
 from rig import Engine, Fault, RigError
 from tests.engines.vllm.support import healthy
 from tests.engines.vllm.support.harness import (
@@ -11,6 +12,7 @@ from tests.engines.vllm.support.harness import (
     CHUNKED,
     LONG,
     SHORT,
+    STEP_TOKENS,
     snapshot_of,
     timeline_of,
 )
@@ -56,6 +58,25 @@ def test_a_prefill_beside_decodes_has_the_whole_batch(traced):
     assert 0 < peaks[incident["last_clean_site"]] < 100
 
 
+def test_the_set_up_is_recorded_and_the_api_knows_the_callers_ids(traced):
+    def generate(llm):
+        from vllm import SamplingParams
+
+        prompts = [{"prompt_token_ids": each} for each in (SHORT, LONG)]
+        outputs = llm.generate(prompts, SamplingParams(max_tokens=2, n=2), use_tqdm=False)
+        return [each.request_id for each in outputs]
+
+    traced.clear()
+    traced.engine.plant(Fault("prefill", layer=1, min_kv_len=len(LONG)))
+    short, long = traced.engine.on_llm(generate)
+    environment = traced.incidents()[0]["environment"]
+    hit = nanprobe.hit_requests(traced.folder)
+    assert (short in hit.ids, long in hit.ids, hit.is_complete) == (False, True, True)
+    [block_size] = traced.engine.on_workers(lambda worker: worker.cache_config.block_size)
+    keys = "prefix_caching", "block_size", "max_num_batched_tokens", "speculative_method"
+    assert [environment[key] for key in keys] == [True, block_size, STEP_TOKENS, None]
+
+
 def test_the_merge(traced):
     replies, [incident] = traced.run([SHORT, CHUNKED], Fault("merge", layer=0))
     assert (blame(incident), affected(incident)) == (
@@ -69,6 +90,14 @@ def test_the_merge(traced):
 def test_a_stray_inf_is_no_overflow(traced, leaf):
     _, [incident] = traced.run([LONG], Fault(leaf, layer=1, value=math.inf, times=1))
     assert (incident["origin"]["layer"], incident["cause"]) == (1, "computed")
+    # test_other_backends.py starts an engine with the first two.
+    flag = {
+        "prefill": "--attention-config.mla_prefill_backend TRTLLM_RAGGED",
+        "decode": "--attention-backend TRITON_MLA",
+        "moe": "--moe-backend",
+    }
+    assert flag[leaf] in incident["mitigation"][0]
+    assert "NANPROBE_CONTAIN=retry" in incident["mitigation"][1]
 
 
 def test_a_true_overflow(traced):
@@ -77,6 +106,7 @@ def test_a_true_overflow(traced):
         _, [incident] = traced.run([LONG])
     assert blame(incident) == ("module", 0, "overflow")
     assert "activation reaches" in evidence(incident)
+    assert incident["mitigation"][0].startswith("Serve with --dtype bfloat16")
 
 
 def test_a_nan_from_an_unwatched_op_is_bracketed(traced):

@@ -16,6 +16,7 @@ class Cause(StrEnum):
     CACHE = auto()
     CACHE_TAIL = auto()
     PADDING_LEAK = auto()
+    MASKED_ROW = auto()
     OVERFLOW = auto()
     COMPUTED = auto()
     MISMATCH = auto()

@@ -5,13 +5,13 @@ A snapshot may be a stranger's file. It picks from this table, and never names a
 
 from typing import TYPE_CHECKING
 
-from nanprobe.operations import attention, dense, moe, recurrent, sampler, sparse
+from nanprobe.operations import aten, attention, dense, moe, recurrent, sampler, sparse
 from nanprobe.operations.spec import Kind, Operation
 
 if TYPE_CHECKING:
     from nanprobe.incident.snapshot import Snapshot
 
-_FAMILIES = (attention, dense, moe, recurrent, sampler, sparse)
+_FAMILIES = (aten, attention, dense, moe, recurrent, sampler, sparse)
 
 OPERATIONS: dict[str, Operation] = {
     each.name: each for family in _FAMILIES for each in family.OPERATIONS

@@ -49,6 +49,11 @@ WORDINGS: dict[str, Wording] = {
         "{what} is suspected of spreading NaN or Inf from padding rows{where}",
         "Suspected: the requests' inputs are finite, but the rows that only pad the batch are not.",
     ),
+    Cause.MASKED_ROW: Wording(
+        "{what} produced NaN from a row in which every position is masked{where}",
+        "The mask hides every position from some query, and a softmax over nothing has no value.",
+        "A fully masked row in",
+    ),
     Cause.EMPTY_ROW: Wording(
         "{what} left a row of logits with no candidate{where}",
         "A sampler stage left a row of logits with no token to draw.",
@@ -74,6 +79,11 @@ _BAD_STATE = Wording(
     "The recurrent state that an earlier {step} left was already bad.",
     "NaN or Inf in the state of",
 )
+_BAD_ARGUMENT = Wording(
+    "{what} read NaN or Inf from the cache or state that it was given{where}",
+    "A KV cache or a recurrent state already held NaN or Inf when this {step} began.",
+    "NaN or Inf in the cache or state of",
+)
 _WHEN = {"dummy": "in a dummy step", "warm_up": "during warm-up"}
 
 
@@ -82,6 +92,8 @@ def wording_of(record: Record) -> Wording:
     wording = WORDINGS.get(record.cause) or WORDINGS[Cause.UNKNOWN]._replace(meaning="")
     if record.cause == Cause.CACHE and kind_named(record.origin.kind).has_state:
         wording = _BAD_STATE
+    elif record.cause == Cause.CACHE and not words_of(record.environment).is_server:
+        wording = _BAD_ARGUMENT
     return wording._replace(meaning=wording.meaning.format_map(vars(words_of(record.environment))))
 
 
@@ -109,7 +121,7 @@ def summarize(record: Record) -> str:
     if not record.batch.affected and record.cause != Cause.MANUAL:
         sentence = kind.sentence_if_no_request or sentence
     when = _WHEN.get(record.batch.purpose, "while serving")
-    if record.bad_weights:
+    if record.bad_weights and not kind.sentence:
         sentence = "{what} was given NaN or Inf{where}; a bad weight comes before it: {weights}"
     if record.by_request:
         sentence += ", because of the request's own parameters"

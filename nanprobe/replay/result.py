@@ -89,6 +89,8 @@ def _reference(record: Record, result: ReplayResult) -> str:
         too = "is non-finite too" if comparison.verdict == "non_finite" else "is finite"
         where = "at the weights" if record.cause == Cause.BAD_WEIGHT else "upstream of this site"
         return f"The reference {too}. The operands were already bad, so look {where}."
+    if record.cause == Cause.MASKED_ROW:
+        return "A row is fully masked, and no kernel can give it a softmax. Look at the mask."
     if comparison.verdict == "non_finite":
         return (
             f"The reference is non-finite too, from {comparison.first_bad_stage} on, so these "

@@ -181,7 +181,7 @@ class _Writer:
             if is_inline
             else "recorded operands, from the file of this name that ends in .operands.safetensors"
         )
-        yield f"Tests {self._kernel.name} on {operands}."
+        yield f"Tests {self._call.title or self._kernel.name} on {operands}."
         needs = describe_needs(self._kernel, self._call, "NumPy" if is_inline else "safetensors")
         yield f"{describe_build(self._record, self._kernel)} {needs}".lstrip()
         if "output" in self._expected:

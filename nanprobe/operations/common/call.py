@@ -71,6 +71,7 @@ class Call:
     only_bad_rows: bool = False  # the other rows' operands may be incomplete
     is_unordered: bool = False  # the kernel chooses the order of the output's second axis
     notes: list[str] = field(default_factory=list)  # how this differs from the recorded call
+    title: str = ""  # if the kernel's name does not say what runs. It enters a script's text
     builds: Builds | None = None
     packages: tuple[str, ...] = ()  # if this call needs others than its kernel's
     views: dict[str, View] = field(default_factory=dict)

@@ -88,6 +88,20 @@ def site_words(page: NDArray[np.int64], sites: int) -> NDArray[np.int64]:
     return page[layout.SITES : layout.SITES + sites * layout.SITE_WORDS].reshape(sites, -1).copy()
 
 
+def add_scans(words: NDArray[np.int64], scans: Sequence[tuple[int, torch.dtype, float]]) -> None:
+    """Enter scans that the host made into the sites' words, after those of the probes."""
+    sites, dtypes, peaks = zip(*scans, strict=True)
+    is_half, at = np.array([dtype is torch.float16 for dtype in dtypes]), np.array(sites)
+    with np.errstate(over="ignore"):  # every other dtype's peak is kept as a float32
+        half, single = np.abs(peaks).astype(np.float16), np.abs(peaks).astype(np.float32)
+    bits = np.where(is_half, half.view(np.uint16), single.view(np.uint32)).astype(np.int64)
+    codes = np.where(is_half, DTYPES.index(torch.float16), DTYPES.index(torch.float32))
+    np.maximum.at(words[:, layout.SITE_PEAK], at, codes << 32 | bits + 1)
+    ran, first = np.unique(at, return_index=True)
+    orders = words[:, layout.SITE_ORDER]
+    orders[ran] = np.where(orders[ran], orders[ran], orders.max() + 1 + first)
+
+
 def read_hits(page: NDArray[np.int64]) -> list[LedgerHit]:
     """Read the hits in a host copy of the ledger, in execution order."""
     hits = []

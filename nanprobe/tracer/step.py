@@ -1,16 +1,19 @@
 """What the host knows about a step, and about a hit in it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from nanprobe.device import layout
 from nanprobe.device.ledger import UNLIMITED, LedgerHit
-from nanprobe.incident.record import Batch, Record, Request
+from nanprobe.incident.record import Batch, Record, Request, SnapshotStatus
+from nanprobe.incident.snapshot import Snapshot
+from nanprobe.operations.common.diagnosis import Finding
 from nanprobe.tracer.site import Site
 
 Integers = NDArray[np.integer[Any]]
@@ -100,6 +103,20 @@ class Ticket:
     tokens: dict[int, str | None]  # for each site, that of a capture's order; None for the audit
 
 
+@dataclass(frozen=True)
+class Examined:
+    """A fault that the host found by itself, and examined at once. No probe saw it."""
+
+    site: Site
+    affected: list[int]
+    last_clean_site: str | None
+    snapshot: Snapshot
+    status: SnapshotStatus
+    finding: Finding | None  # without one, the snapshot decides
+    notes: list[str]  # evidence to add to that
+    names_operation: bool
+
+
 @dataclass(slots=True)
 class Step:
     number: int
@@ -109,6 +126,9 @@ class Step:
     lengths_on_page: bool = False
     ticket: Ticket | None = None
     restarted: Sequence[str] = ()  # requests that containment has taken off their bad KV blocks
+    # What `attach` scanned on the host: each site's index, dtype and peak, in order.
+    scans: list[tuple[int, torch.dtype, float]] = field(default_factory=list)
+    fault: Examined | None = None
 
 
 @dataclass(eq=False)
@@ -141,6 +161,7 @@ class Hit:
     wrote: Poison | None = None
     read: Poison | None = None  # in these requests' KV blocks, from an earlier hit
     holds_poison: bool = False  # as `read`, but in any layer, and also at a site outside them
+    examined: Examined | None = None
 
     @property
     def likeness(self) -> Likeness:

@@ -15,9 +15,10 @@ from nanprobe.device.ledger import UNLIMITED, Buffers, site_words
 from nanprobe.device.link import HostLink
 from nanprobe.device.selftest import self_test
 from nanprobe.diagnosis import WeightSearch
+from nanprobe.engines.profile import words_of
 from nanprobe.errors import NanprobeError, log
 from nanprobe.incident.orders import Orders
-from nanprobe.incident.record import Unwatched
+from nanprobe.incident.record import Record, Unwatched
 from nanprobe.incident.workers import Worker, WorkerState
 from nanprobe.settings import Settings
 from nanprobe.tracer.arming import Arming
@@ -91,6 +92,12 @@ class Tracer:
     @property
     def incidents(self) -> list[Path]:
         return list(self.background.outbox.folders)
+
+    def faults(self) -> list[tuple[Path, Record]]:
+        """List the incidents that are no captures, oldest first. Call it after `flush`."""
+        outbox = self.background.outbox
+        found = ((x, outbox.record(x.name)) for x in self.incidents if outbox.holds(x.name))
+        return [(folder, record) for folder, record in found if record.is_served_fault]
 
     @property
     def step(self) -> Step | None:
@@ -205,6 +212,10 @@ class Tracer:
                 flags[site] |= layout.WANTED | layout.ONE_REQUEST_WANTED * (token is None)
             self.buffers.set_flags(flags, page.tensor, page.words)
 
+    def has_hit(self) -> bool:
+        """Whether a probe has had a hit in the open step. It waits, so it is not for a server."""
+        return bool(self.buffers.ledger[layout.LAST_HIT])
+
     def note(self, event: str, detail: str = "") -> None:
         self.background.history.add_event(self._steps, event, detail)
 
@@ -317,6 +328,7 @@ class Background:
             writer,
             self.healthy,
             self.containment,
+            words_of(identity.environment),
         )
         self.readback = LedgerRing(link, buffers.ledger, rows[layout.DRAFT], self._read, self._tick)
         self._monitor = Monitor(settings, self._watch, self.describe, self._news, self._obey)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nanprobe.device import layout
 from nanprobe.device.ledger import decode_peaks
+from nanprobe.engines.profile import Words
 from nanprobe.numerics.formats import DTYPES
 from nanprobe.tracer.history import History
 from nanprobe.tracer.site import Site
@@ -30,9 +31,9 @@ _LINES = {
 
 
 class EarlyWarnings:
-    def __init__(self, sites: Sequence[Site], history: History) -> None:
+    def __init__(self, sites: Sequence[Site], history: History, words: Words) -> None:
         self.counts = dict.fromkeys(_LINES, 0)
-        self._sites, self._history = sites, history
+        self._sites, self._history, self._words = sites, history, words
         # Other replicas' padding is among the pooled rows, so their peaks mean nothing.
         exempt = [each.operation.follows_request or each.space == layout.POOLED for each in sites]
         self._is_judged = ~np.array(exempt, bool)
@@ -84,4 +85,5 @@ class EarlyWarnings:
         self.counts[kind] += 1
         line = _LINES[kind].format(site=site.name, **figures)
         self._history.add_warning(step, kind, line)
-        self._budget.log(logging.WARNING, f"early warning in step {step.number}: {line}.")
+        when = f"{self._words.step} {step.number}"
+        self._budget.log(logging.WARNING, f"early warning in {when}: {line}.")

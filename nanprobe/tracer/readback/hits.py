@@ -11,10 +11,19 @@ from nanprobe.device import layout
 from nanprobe.device.ledger import LedgerHit, decode_peaks, read_hits
 from nanprobe.tracer.readback.blocks import SpoiltBlocks
 from nanprobe.tracer.site import Site, layer_index
-from nanprobe.tracer.step import BadNullBlock, Hit, Poison, Step, StepBatch, in_launch_order
+from nanprobe.tracer.step import (
+    BadNullBlock,
+    Examined,
+    Hit,
+    Poison,
+    Step,
+    StepBatch,
+    in_launch_order,
+)
 
 _REMEMBERED_STEPS = 256  # a poisoned request that is absent for this long has finished
 _PAST_THE_LAYERS = 1 << 30
+_NAMES_OPERATION = 1 << 16  # beside a hit's flags, so that it is news after one that named none
 _IN_LAYERS = (layout.TOKENS, layout.POOLED)
 
 
@@ -48,7 +57,10 @@ class HitFinder:
             for name in step.restarted:
                 self._poisoned.pop(name, None)
         self._blocks.forget_reused(batch, self._poisoned)
-        hits = list(self._hits(step, page, words)) if page[layout.LAST_HIT] else []
+        if step.fault:  # any probe that had a hit too came later
+            hits = [_as_hit(step, step.fault, words)]
+        else:
+            hits = list(self._hits(step, page, words)) if page[layout.LAST_HIT] else []
         if batch.row_starts is None:
             hits = hits[:1]
         if hits or self._poisoned:
@@ -163,6 +175,15 @@ class HitFinder:
             poisoned.move_to_end(name)
         while poisoned and next(iter(poisoned.values())) <= step.number - _REMEMBERED_STEPS:
             poisoned.popitem(last=False)
+
+
+def _as_hit(step: Step, fault: Examined, words: NDArray[np.int64]) -> Hit:
+    flags = layout.BAD_OUTPUT | _NAMES_OPERATION * fault.names_operation
+    seen = LedgerHit(fault.site.index, flags, fault.site.space, np.zeros(0, np.intp), 0, 0)
+    order, clean = int(words[:, layout.SITE_ORDER].max()), fault.last_clean_site
+    return Hit(
+        step, fault.site, seen, order, fault.affected, clean, [], None, False, words, examined=fault
+    )
 
 
 def _last_clean(sites: list[Site], words: NDArray[np.int64]) -> tuple[str | None, list[str]]:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanprobe.device import layout
-from nanprobe.device.ledger import site_words
+from nanprobe.device.ledger import add_scans, site_words
+from nanprobe.engines.profile import Words
 from nanprobe.incident.record import Exposure
 from nanprobe.tracer.arming import Arming
 from nanprobe.tracer.containment import Containment
@@ -59,9 +60,10 @@ class LedgerReader:
         writer: WriterThread,
         healthy: HealthyCopies,
         containment: Containment,
+        words: Words,
     ) -> None:
         self.finder = HitFinder(sites)
-        self.warnings = EarlyWarnings(sites, history)
+        self.warnings = EarlyWarnings(sites, history, words)
         self._sites, self._history, self._coverage = sites, history, coverage
         self._exposure, self._arming = exposure, arming
         self._writer, self._healthy, self._containment = writer, healthy, containment
@@ -70,6 +72,8 @@ class LedgerReader:
 
     def consume(self, step: Step, page: NDArray[np.int64]) -> None:
         words = site_words(page, len(self._sites))
+        if step.scans:
+            add_scans(words, step.scans)
         self._latest_step = step.number
         hits: list[Hit] = []
         try:
@@ -113,7 +117,8 @@ class LedgerReader:
     def _examine(self, step: Step, page: NDArray[np.int64], words: NDArray[np.int64]) -> list[Hit]:
         is_serving = step.batch.purpose == "serving"
         null_block = self.finder.find_bad_null_block(step, words)
-        has_hit = bool(page[layout.LAST_HIT])  # in a dummy step, among other replicas' rows
+        # In a dummy step, it is among other replicas' rows.
+        has_hit = bool(page[layout.LAST_HIT] or step.fault)
         if is_serving or null_block or has_hit:  # or dummy steps would crowd out the others
             self._history.add_step(step, words)
         if null_block:

@@ -13,7 +13,7 @@ import numpy as np
 from nanprobe.device import layout
 from nanprobe.device.ledger import decode_peaks, peak_limit
 from nanprobe.diagnosis import Sighting, WeightSearch, diagnose
-from nanprobe.diagnosis.overflow import Peak
+from nanprobe.diagnosis.overflow import Peak, lead_up
 from nanprobe.engines.profile import profile_of
 from nanprobe.errors import log_failure
 from nanprobe.incident import Cause, SnapshotState
@@ -59,6 +59,7 @@ _REQUESTS_PER_REPEAT = 8
 _NULL_BLOCK_FLAGS, _MISMATCH_FLAGS = -1, -2  # for a likeness, in place of a hit's flags
 _NAMED_WEIGHTS = 8
 _TO_REPLAY = (Cause.COMPUTED, Cause.OVERFLOW)  # for these, the first whole snapshot is news
+_UNEXPLAINED = (*_TO_REPLAY, Cause.UNKNOWN)
 _NO_ARENA = "The arena was holding another fault, or this site's snapshots were being rationed."
 _READ_FAILED = "Reading it failed. See the server's log."
 
@@ -98,7 +99,9 @@ class IncidentWriter:
         """Turn a hit into an incident. Return False if it only repeats an earlier one."""
         alike = self._incidents_like(hit.likeness)
         writer = self._writer_of(hit.read)
-        if not hit.has_operands:  # then only its writer could tell it from the last one
+        if not (
+            hit.has_operands or hit.examined
+        ):  # then only its writer could tell it from the last one
             known = writer if _is_reader(hit) else None
             if same := [name for name in alike if self._outbox.record(name).written_by == known]:
                 self._count_hit(same[-1], hit)
@@ -117,6 +120,9 @@ class IncidentWriter:
             self._count_hit(first, hit)
             return False
         advice = self._containment.poison_advice if self._poisons_cache(record, hit) else ""
+        if hit.examined and hit.examined.names_operation:
+            advice = finding.evidence[0]
+            self._link_to_operation(record, hit)
         snapshot = saved.snapshot if saved else None
         self._publish(record, timeline or self._timeline(history), snapshot, advice)
         alike.append(record.id)
@@ -179,6 +185,8 @@ class IncidentWriter:
         )
 
     def _read(self, hit: Hit) -> SavedCall | None:
+        if hit.examined:
+            return SavedCall(hit.site, hit.examined.snapshot, hit.examined.status)
         try:
             return self._snapshots.read_hit(hit) if hit.has_operands else None
         except Exception:
@@ -187,6 +195,8 @@ class IncidentWriter:
 
     def _diagnose(self, hit: Hit, saved: SavedCall | None) -> Finding:
         """Decide the cause from the snapshot. If that fails, go by the ledger alone."""
+        if hit.examined and (found := hit.examined.finding):
+            return replace(found, evidence=found.evidence + lead_up(self._peaks_before(hit)))
         sighting = Sighting(
             bad_input=hit.bad_input,
             last_clean_site=hit.last_clean_site,
@@ -211,7 +221,7 @@ class IncidentWriter:
         self, record: Record, hit: Hit, saved: SavedCall | None, finding: Finding
     ) -> Record:
         site = saved.site if saved else hit.site
-        lines = list(finding.evidence)
+        lines = [*finding.evidence, *(hit.examined.notes if hit.examined else ())]
         if hit.earlier_site:
             lines.append(f"Other requests went bad earlier in this step, at {hit.earlier_site}.")
         why_none = _READ_FAILED if hit.has_operands else _NO_ARENA
@@ -241,6 +251,12 @@ class IncidentWriter:
             writer = self._null_block_writer
         is_read = finding.cause in (Cause.CACHE, Cause.CACHE_TAIL)
         return [Link(WRITTEN_BY, writer)] if writer and is_read else []
+
+    def _link_to_operation(self, record: Record, hit: Hit) -> None:
+        """Lead here from an earlier incident at this site, which could name no operation."""
+        for name in self._incidents_like((hit.site.index, layout.BAD_OUTPUT))[-1:]:
+            if not (old := self._outbox.record(name)).links and old.cause in _UNEXPLAINED:
+                self._outbox.update(replace(old, links=[Link("explained_by", record.id)]))
 
     def _note_poison(self, record: Record, hit: Hit) -> None:
         read_poison = hit.holds_poison or record.cause in (Cause.CACHE, Cause.CACHE_TAIL)
@@ -348,7 +364,9 @@ class IncidentWriter:
         return self._outbox.publish(record, timeline, snapshot, advice)
 
     def _count_hit(self, name: str, hit: Hit) -> None:
-        self._count(name, hit.step, hit.affected, is_examined=hit.has_operands)
+        self._count(
+            name, hit.step, hit.affected, is_examined=hit.has_operands or bool(hit.examined)
+        )
         self._note_poison(self._outbox.record(name), hit)
 
     def _count(self, name: str, step: Step, affected: list[int], *, is_examined: bool) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from bench import attach, audit, calls, launches, replay, scan, stall
 from bench.sites import Shapes
-from tests.engines.pytorch.test_attach_transformers import build
+from tests.engines.pytorch.architectures import build
 
 pytestmark = pytest.mark.slow
 

@@ -62,7 +62,12 @@ def test_a_wrong_row_is_a_mismatch_at_its_site_and_not_at_the_next(served):
 @audited
 def test_a_hit_outranks_the_audit_in_the_same_step(served):
     serve(served, 1)
-    served.fail(layer=2)  # layer 0 is audited first
+    # As in a server or compiled code, the hit is a probe's, which needs the arena.
+    [site] = [each for each in served.tracer.sites if each.name == "layers.2"]
+    bad = {"output": served.healthy * torch.nan, "input": served.inputs}
+    served.spoil[2] = lambda output: site.probe(bad) or output
+    served.step()  # layer 0 is audited first
+    del served.spoil[2]
     [incident] = served.incidents()
     assert (blame(incident), incident["snapshot"]["state"]) == (
         ("linear", 2, "computed"),
@@ -155,7 +160,7 @@ def test_zeros_and_a_jump_are_warned_of_once(served, caplog):
         served.step()
     served.spoil.clear()
     assert warnings_after(served) == [(72, "all_zeros"), (74, "peak_jump")]
-    assert caplog.text.count("early warning in step 72: layers.2 put out nothing but zeros") == 1
+    assert caplog.text.count("early warning in forward 72: layers.2 put out nothing but zeros") == 1
     assert caplog.text.count("early warning") == 2
     counts = served.worker(lambda worker: worker["incidents"])["warnings"]
     assert counts == {"all_zeros": 1, "peak_jump": 1, "near_float16_limit": 0}

@@ -28,14 +28,14 @@ def test_status_follows_a_worker(served):
     served.fail()
     served.fail()
     worker = served.worker(lambda worker: worker["repeats"])
-    assert (worker["state"], worker["steps"], worker["sites"]) == ("armed", 3, 4)
+    assert (worker["state"], worker["steps"], worker["sites"]) == ("armed", 3, 5)
     assert (worker["incidents"], worker["repeats"]) == ({"computed": 1}, 1)
     [incident] = served.incidents()
     assert incident["worker"] == worker["id"]
     on_disk = sum(each.stat().st_size for each in Path(incident["path"]).iterdir())
     served.worker(lambda worker: on_disk < worker["disk_bytes"] < on_disk + 100_000)
     row = run_cli("status", served.folder).stdout.splitlines()[1].split()
-    assert row[1:8] == ["0", "armed", "standard", "3", "4", "1", "1"]
+    assert row[1:8] == ["0", "armed", "standard", "3", "5", "1", "1"]
 
 
 def test_status_tells_silent_and_stopped_workers_apart(tmp_path):
@@ -108,7 +108,7 @@ def test_capture_says_why_it_got_nothing(served, tmp_path, monkeypatch):
     assert "had no traffic in 0.1 s" in refusal("capture", served.folder, "--timeout", 0.1)
     no_site = refusal("capture", served.folder, "--site", "layers.10")
     assert "no site that matches 'layers.10'" in no_site
-    assert "Its sites include layers." in no_site
+    assert "Its sites include ModuleDict, layers." in no_site
     assert "No worker with the rank 3" in refusal("capture", served.folder, "--rank", 3)
     assert "No worker is running" in refusal("capture", tmp_path)
     assert "does not exist" in refusal("capture", tmp_path / "typo")

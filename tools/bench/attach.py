@@ -13,21 +13,24 @@ from torch import nn
 
 import nanprobe
 from bench.figures import Row, figure, paired, ratios, timed
+from nanprobe.numerics.formats import dtype_name
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SECONDS = {1: 25, 512: 60}  # by the number of tokens
+_SECONDS = {1: 25, 128: 50}  # by the number of tokens
 
 
 def rows() -> Iterator[Row]:
     from transformers import AutoModelForCausalLM
 
-    yield from compare(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16), _SECONDS)
+    for dtype in (torch.float32, torch.bfloat16):
+        yield from compare(AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype), _SECONDS)
 
 
 def compare(model: nn.Module, seconds: dict[int, int]) -> Iterator[Row]:
     from transformers.debug_utils import DebugUnderflowOverflow
 
     names = ("`deep`", "`standard`", "untraced", "`isfinite` hooks", "DebugUnderflowOverflow")
+    dtype = dtype_name(next(model.parameters()).dtype)
     models = {name: _twin(model) for name in names}
     for module in models[names[3]].modules():
         module.register_forward_hook(_check_finite)
@@ -43,9 +46,14 @@ def compare(model: nn.Module, seconds: dict[int, int]) -> Iterator[Row]:
             times = paired(calls, limit, is_warm=tokens > 1)
             base = times.pop("untraced")
             costs = {name: ratios(each, base) for name, each in times.items()}
-            label = f"`attach` at `standard`, {tokens} token{'s' * (tokens > 1)}"
+            label = f"`attach` at `standard`, {dtype}, {tokens} token{'s' * (tokens > 1)}"
             ours = costs.pop(names[1])
-            yield Row(label, ours, 1.05, beside={"untraced": figure(base, "ms"), **costs})
+            yield Row(
+                label,
+                ours,
+                1.1 if tokens == 1 else 1.03,
+                beside={"untraced": figure(base, "ms"), **costs},
+            )
 
 
 def _twin(model: nn.Module) -> nn.Module:

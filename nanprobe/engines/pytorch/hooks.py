@@ -1,266 +1,343 @@
-"""Chooses which of a model's modules are watched, and probes them from forward hooks."""
+"""The forward hooks: they open and close steps, scan what passes, and hand a hit to the judge.
 
-import dataclasses
+Eager code is scanned on the host, so that a hit is examined while its tensors and its state are
+still there. Code that torch.compile traces gets the probes of `probes.py` instead.
+"""
+
 import functools
-import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import math
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch.compiler import is_dynamo_compiling
 
-from nanprobe.device import layout
-from nanprobe.device.operands import OperandTable
-from nanprobe.engines.common import formulas
-from nanprobe.errors import log_failure
-from nanprobe.incident import Role
-from nanprobe.incident.snapshot import Snapshot
-from nanprobe.numerics.formats import FLOATS, non_finite
-from nanprobe.operations.attention import ATTENTION
-from nanprobe.operations.dense import LINEAR, MODULE
-from nanprobe.operations.moe import MOE
-from nanprobe.operations.spec import Keep, Kind, Operand, Scan
-from nanprobe.tracer.site import Site, layer_index
-from nanprobe.tracer.step import StepBatch
+from nanprobe.device import gate
+from nanprobe.engines.pytorch import values
+from nanprobe.engines.pytorch.batch import describe_batch
+from nanprobe.engines.pytorch.blame import Judge
+from nanprobe.engines.pytorch.calls import Call
+from nanprobe.engines.pytorch.installation import Installation
+from nanprobe.engines.pytorch.origins import Origins
+from nanprobe.engines.pytorch.plan import Watched
+from nanprobe.engines.pytorch.probes import Probes
+from nanprobe.engines.pytorch.scene import Scene
+from nanprobe.engines.pytorch.state import States
+from nanprobe.engines.pytorch.victims import Victims
+from nanprobe.engines.pytorch.weights import Weights
+from nanprobe.engines.pytorch.write_up import write_up
+from nanprobe.errors import log, log_failure
+from nanprobe.settings import Settings
+from nanprobe.tracer.step import Step
+from nanprobe.tracer.tracer import Tracer
 
-_ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
-_FEED_FORWARD = re.compile(r"mlp|feed_?forward|ffn|moe", re.IGNORECASE)
-_Names = tuple[str, str, str]  # a module's path, and what its input and output ride along as
-_Call = tuple[_Names, Tensor | None, Tensor]
-_SUFFIXES = ("", ".1", ".2")  # of the first few tensors on each side of a call
-_OUTPUTS, _INPUTS = ([f"{side}{each}" for each in _SUFFIXES] for side in ("output", "input"))
-_RIDERS = layout.MAX_OPERANDS // 2 - 1  # each brings two tensors, and so does the probe's own call
-
-
-@dataclass(frozen=True)
-class _Watched:
-    path: str
-    module: nn.Module
-    kind: Kind
-    scanned: bool  # if not, its tensors ride along with the next scan
-    may_mask: bool  # -inf in its output is taken for a mask
-    reads_cache: bool  # or holds a module that does, and is not watched
+WAIT_SECONDS = 60.0
+_NO_HOOKS_RAN = (
+    "they ran no hook, as in TorchScript, a CUDA graph, or code that was compiled before attach"
+)
 
 
-def _watched_modules(model: nn.Module, level: str) -> Iterator[_Watched]:
-    named = dict(model.named_modules())
-    blocks = {path for path, module in named.items() if _is_block(path, module)}
-    # A layer is understood if it has both an attention and a feed-forward block.
-    parents = [path.rpartition(".")[0] for path in blocks]
-    layers = {parent for parent in parents if parents.count(parent) >= 2}
-    around_layers = {ancestor for layer in layers for ancestor in _ancestors(layer)}
-    for path, module in named.items():
-        parent, _, name = path.rpartition(".")
-        if isinstance(module, nn.ModuleList | nn.ModuleDict) or (level == "light" and parent):
-            continue
-        if level == "standard" and (path in layers or path in around_layers):
-            continue  # what it returns is scanned as the next site's input
-        in_layer = any(ancestor in layers for ancestor in _ancestors(path))
-        scanned = level == "deep" or not in_layer or (path in blocks and parent in layers)
-        kind = _kind(name, module, path in blocks)
-        reads_cache = level == "light" or _ATTENTION.search(name) is not None
-        label = path or type(model).__name__
-        yield _Watched(label, module, kind, scanned, _may_mask(name, module), reads_cache)
+class Hooks:
+    def __init__(
+        self, plan: Sequence[Watched], probes: Probes, tracer: Tracer, settings: Settings
+    ) -> None:
+        self.has_seen_a_forward = False
+        self._plan, self._probes, self._tracer = plan, probes, tracer
+        self._is_deep = settings.level == "deep"
+        self._room, weights = settings.arena_size, Weights(plan[0].module)
+        self._judge, self._victims = Judge(plan, weights), Victims(weights)
+        self._states = States(scans_all=settings.level == "light")
+        self._process = os.getpid()
+        self._has_warned_of_fork = False
+        # A step lasts as long as the outermost watched call, its entry.
+        self._entry: Watched | None = None
+        self._thread = 0
+        self._step: Step | None = None  # None while nothing is to be scanned
+        self._is_bad = self._is_examining = False
+        self._running: list[tuple[Call, int]] = []  # each with the number of scans before it
+        self._riding: list[tuple[Watched, Any, Any, Any]] = []  # since the last scan
+        # The last result that was finite. As the next call's input it needs no second scan.
+        self._latest: Callable[[], Tensor | None] = _nothing
+        self._following: tuple[Call, Origins] | None = None
+        # Dynamo must not trace these, also where it has given up on the hook that calls them.
+        self._open, self._close, self._enter, self._leave = (
+            torch.compiler.disable(each)
+            for each in (self._open_step, self._close_step, self._enter_call, self._leave_call)
+        )
+        self._installed = [self._install(each) for each in plan]
 
+    def _install(self, watched: Watched) -> Installation:
+        module = watched.module
+        if watched.is_scanned:
+            hooks = (functools.partial(each, watched) for each in (self._before, self._after))
+            return Installation(module, *hooks)
+        call: Callable[..., Any] = module._call_impl
 
-def _is_block(path: str, module: nn.Module) -> bool:
-    parent, _, name = path.rpartition(".")
-    is_layer = layer_index(parent) is not None and parent[-1].isdigit()
-    is_named = _ATTENTION.search(name) or _FEED_FORWARD.search(name)
-    return bool(is_layer and is_named and not _is_leaf(module))
+        # Most modules are of this kind, and with a hook torch would take twice as long to call one.
+        def ride(*args: Any, **kwargs: Any) -> Any:
+            """Only keep the call's tensors. The scan of its layer's result vouches for them."""
+            result = call(*args, **kwargs)
+            if not is_dynamo_compiling():
+                if self._step and threading.get_ident() == self._thread:
+                    self._riding.append((watched, args, kwargs, result))
+            elif self._entry is not None and not self._is_examining:
+                self._probes.observe(watched, args, kwargs, result)
+            return result
 
-
-def _ancestors(path: str) -> Iterator[str]:
-    while path := path.rpartition(".")[0]:
-        yield path
-
-
-def _is_leaf(module: nn.Module) -> bool:
-    return next(module.children(), None) is None
-
-
-def _kind(name: str, module: nn.Module, is_block: bool) -> Kind:
-    if type(module) is nn.Linear:
-        return LINEAR.kind
-    if is_block and _ATTENTION.search(name):
-        return ATTENTION.kind
-    return MOE.kind if is_block and hasattr(module, "experts") else MODULE.kind
-
-
-def _may_mask(name: str, module: nn.Module) -> bool:
-    """Whether -inf here may be a mask. Only a leaf module with parameters is sure to have none."""
-    has_parameters = next(module.parameters(recurse=False), None) is not None
-    named_so = re.search("mask|bias", name + type(module).__name__, re.IGNORECASE)
-    return not (has_parameters and _is_leaf(module)) or named_so is not None
-
-
-class ModuleHooks:
-    def __init__(self, model: nn.Module, level: str, device: torch.device) -> None:
-        self.is_active = False
-        self.elsewhere: set[str] = set()  # paths whose tensors were on another device
-        self._device = device
-        self._riding: list[_Call] = []
-        self._handles: list[RemovableHandle] = []
-        self._plan = list(_watched_modules(model, level))
-        riders = [each for each in self._plan if not each.scanned]
-        inner = [operand for each in riders for operand in _inner_operands(each.path)]
-        tables = {masked: OperandTable([*_operands(masked), *inner]) for masked in (False, True)}
-        self._by_path = {each.path: self._site(each, tables[each.may_mask]) for each in self._plan}
-        self._may_mask = {each.path for each in self._plan if each.may_mask}
+        return Installation(module, call=ride)
 
     @property
-    def sites(self) -> list[Site]:
-        return list(self._by_path.values())
-
-    def install(self) -> None:
-        for each in self._plan:
-            names = each.path, f"{each.path}:input", f"{each.path}:output"
-            hook = functools.partial(self._observe, names, each.scanned)
-            self._handles.append(each.module.register_forward_hook(hook, with_kwargs=True))
+    def is_in_forked_child(self) -> bool:
+        return os.getpid() != self._process
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        while self._installed:
+            self._installed.pop().remove()
+        self._forget_step()
 
-    def end_step(self) -> None:
-        self.is_active = False
-        for names, _, output in self._riding:
-            self._is_here(names, output)
-        self._riding.clear()
+    def _before(self, watched: Watched, _: nn.Module, args: Any, kwargs: Any) -> None:
+        # Ctrl-C skips the closing hooks, so the model itself always starts afresh.
+        if (self._entry is None or not watched.index) and not (
+            self._is_examining or _is_exporting()
+        ):
+            self._open(watched, args, kwargs)
+        if not is_dynamo_compiling() and self._step:
+            self._enter(watched, args, kwargs)
 
-    def _site(self, each: _Watched, operands: OperandTable) -> Site:
-        return Site(
-            each.path,
-            LINEAR if each.kind is LINEAR.kind else MODULE,
-            type(each.module).__name__,
-            kind=each.kind.name,
-            operands=operands,
-            scalars={"function": formulas.describe(each.module)},
-            weights=lambda _: _state(each.module),
-            step_scalars=_note_cache if each.reads_cache else None,
-            expects_poison=each.reads_cache,
-            refine=self._innermost,
-        )
-
-    def _observe(
-        self, names: _Names, scanned: bool, _: nn.Module, args: Any, kwargs: Any, result: Any
-    ) -> None:
-        """The forward hook. For speed, an unscanned module's tensors are only queued here."""
-        if not self.is_active:
+    def _after(self, watched: Watched, _: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        if self._is_examining or self._entry is None:
             return
-        is_plain = isinstance(result, Tensor) and len(args) == 1 and isinstance(args[0], Tensor)
-        if is_plain and not (scanned or kwargs) and len(self._riding) < _RIDERS:
-            self._riding.append((names, args[0], result))
-            return
+        if is_dynamo_compiling():
+            self._probes.observe(watched, args, kwargs, result)
+        elif self._step:
+            self._leave(watched, args, kwargs, result)
+        if watched is self._entry:
+            self._close(result)
+
+    def _open_step(self, entry: Watched, args: Any, kwargs: Any) -> None:
         try:
-            self._note(names, scanned, (args, kwargs), result)
+            if not self._may_open(entry):
+                return
+            self._forget_step()
+            self._tracer.begin(describe_batch(args, kwargs))
+            self._entry, self._thread, self._step = entry, threading.get_ident(), self._tracer.step
+            self.has_seen_a_forward = True
         except Exception:
-            self._riding.clear()
-            log_failure("a forward hook")
+            log_failure("starting a forward")
 
-    def _note(self, names: _Names, scanned: bool, arguments: Any, result: Any) -> None:
-        self._riding = riding = [call for call in self._riding if self._is_here(call[0], call[2])]
-        # Riders come first in the room that a launch has, so they get one tensor a side.
-        count = len(_SUFFIXES) if scanned and not riding else 1
-        outputs = _floats(result, count, [])
-        if not outputs or not self._is_here(names, outputs[0]):
-            return
-        inputs, device = _floats(arguments, count, []), self._device
-        if not scanned and len(riding) < _RIDERS:
-            riding.append((names, inputs[0] if inputs else None, outputs[0]))
-            return
-        tensors = {}
-        for keys, found in ((_OUTPUTS, outputs), (_INPUTS, inputs)):
-            for key, tensor in zip(keys, found, strict=False):
-                if tensor.device == device:
-                    tensors[key] = tensor
-        for (_, input_key, output_key), given, output in riding:
-            if output_key not in tensors:
-                if given is not None and _is_float(given) and given.device == device:
-                    tensors[input_key] = given
-                tensors[output_key] = output
-        riding.clear()
-        self._by_path[names[0]].probe(tensors)
-
-    def _is_here(self, names: _Names, output: Tensor) -> bool:
-        if not _is_float(output):
+    def _may_open(self, entry: Watched) -> bool:
+        # Activation checkpointing runs layers again in the backward pass.
+        is_backward = torch._C._current_graph_task_id() != -1
+        if is_backward or torch.jit.is_tracing() or torch._guards.active_fake_mode():  # type: ignore[attr-defined,no-untyped-call]
             return False
-        if output.device != self._device:
-            self.elsewhere.add(names[0])
-            return False
-        return True
+        add_gap = self._tracer.coverage.add_gap
+        if self.is_in_forked_child:  # where the tracer's threads are gone
+            if not self._has_warned_of_fork:
+                log.warning("nanprobe: not watching this forked process. Call attach in it.")
+            self._has_warned_of_fork = True
+            self._forget_step()
+        elif gate.is_capturing():
+            add_gap("a CUDA graph", "attach does not follow its replays")
+        elif self._entry and self._is_elsewhere() and self._thread in sys._current_frames():
+            pass
+        else:
+            model = self._plan[0]
+            if entry is not model and _is_in_forward_of(model.module):
+                reason = "it was called directly, which runs no hook. Call the model itself"
+                add_gap(f"the code of {model.name}.forward", reason)
+            return True
+        return False
 
-    def _innermost(self, outer: Site, snapshot: Snapshot) -> tuple[Site, Snapshot]:
-        """Blame the first inner module that went bad. Operands are in the order that they ran."""
-        for name, saved in snapshot.with_role(Role.INNER).items():
-            inner, _, side = name.rpartition(":")
-            masked = inner in self._may_mask
-            if side == "output" and (bad := non_finite(saved.tensor, allow_mask=masked)).any():
-                tensors = {"output": dataclasses.replace(saved, role=Role.OUTPUT, masked=masked)}
-                if given := snapshot.tensors.get(f"{inner}:input"):
-                    if non_finite(given.tensor, allow_mask=masked).any():
-                        break  # it is a victim of code that lies in no inner module
-                    tensors["input"] = dataclasses.replace(given, role=Role.INPUT, masked=masked)
-                rows = bad.reshape(len(bad), -1).any(1).nonzero()[:, 0] + saved.first_row
-                site, live = self._by_path[inner], saved.first_row + len(bad)
-                return site, Snapshot(
-                    site.operation.name, tensors, site.scalars, live, rows.tolist()
-                )
-        omitted = [name for name in snapshot.omitted if ":" not in name]
-        if snapshot.scalars.get("reads_cache"):
-            omitted.append("the KV cache")
-        # Any of these may be an attention mask, or hold one.
-        tensors = {
-            name: dataclasses.replace(saved, masked=True) if "." in name else saved
-            for name, saved in snapshot.tensors.items()
-        }
-        return outer, dataclasses.replace(snapshot, tensors=tensors, omitted=omitted)
+    def _is_elsewhere(self) -> bool:
+        if is_elsewhere := threading.get_ident() != self._thread:
+            self._tracer.coverage.add_gap("some forwards", "they overlapped with another thread's")
+        return is_elsewhere
+
+    def _close_step(self, result: Any) -> None:
+        if self._entry is None or threading.get_ident() != self._thread:
+            return
+        entry, is_bad = self._entry, self._is_bad
+        try:
+            self._forget_step()
+            while self._probes.elsewhere:
+                reason = "it is compiled, and not on the device that the model was on when attached"
+                self._tracer.coverage.add_gap(self._probes.elsewhere.pop(), reason)
+            self._tracer.end()
+            if is_bad:
+                self._victims.end_bad_step(entry, result)
+            else:
+                self._victims.end_healthy_step()
+            # An optimiser is about to change the weights that a compiled site's hit would need.
+            self._tracer.catch_up(WAIT_SECONDS, for_device=is_bad or torch.is_grad_enabled())
+        except Exception:
+            log_failure("ending a forward")
+
+    def _forget_step(self) -> None:
+        self._stop_scanning()
+        self._entry, self._is_bad, self._latest = None, False, _nothing
+        self._states.end_step()
+        self._probes.end_step()
+
+    def _stop_scanning(self) -> None:
+        self._step, self._running, self._riding = None, [], []
+        self._stop_following()
+
+    def _stop_following(self) -> None:
+        if following := self._following:
+            self._following = None
+            following[1].__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def _pause_following(self, *, is_paused: bool) -> None:
+        if self._following:
+            self._following[1].is_paused = is_paused
+
+    def _enter_call(self, watched: Watched, args: Any, kwargs: Any) -> None:
+        if (step := self._step) is None or self._is_elsewhere():
+            return
+        self._pause_following(is_paused=True)
+        try:
+            state = self._states.copy([*args, *kwargs.values()])
+            if watched.has_layers and not self._states.were_bad:
+                state = []  # or it would keep a whole old KV cache alive beside the new one
+            is_followed = self._is_deep or watched in self._judge.suspects or bool(self._following)
+            call = Call(watched, args, kwargs, state, is_followed)
+            self._running.append((call, len(step.scans)))
+            if (tensor := call.input) is not None and tensor is not self._latest():
+                self._scan_input(call, tensor)
+            if is_followed and self._step and not self._following:
+                self._following = call, Origins().__enter__()  # type: ignore[no-untyped-call]
+        except Exception:
+            self._give_up()
+        self._pause_following(is_paused=False)
+
+    def _scan_input(self, call: Call, tensor: Tensor) -> None:
+        least, greatest = values.extremes(tensor)
+        call.had_sound_input = -math.inf < least <= greatest < math.inf
+        is_bad = not (call.had_sound_input if call.watched.is_weighted else greatest < math.inf)
+        # A model may be meant to take NaN, as for a missing value. Then only its results count.
+        if is_bad and not self._running[0][0].bad_argument() and call is not self._running[0][0]:
+            self._examine([])
+
+    def _leave_call(self, watched: Watched, args: Any, kwargs: Any, result: Any) -> None:
+        if (step := self._step) is None or threading.get_ident() != self._thread:
+            return
+        self._pause_following(is_paused=True)
+        try:
+            call, scans_before = self._pop(watched) or (Call(watched, args, kwargs, [], False), -1)
+            call.result, call.has_returned = result, True
+            ran_nothing = scans_before == len(step.scans) and not self._riding
+            if ran_nothing and watched.watched_inside > 1 and not self._probes.has_run:
+                self._tracer.coverage.add_gap(f"the modules inside {watched.name}", _NO_HOOKS_RAN)
+            if not self._scan_result(
+                step, call, has_scanned_inside=0 <= scans_before < len(step.scans)
+            ):
+                riders = [
+                    Call(*rider[:3], call.state_before, call.is_followed, False, rider[3], True)
+                    for rider in self._riding
+                ]
+                self._examine([*riders, call])
+            elif step.ticket and step.scans and step.scans[-1][0] == watched.index:
+                for each in (*self._riding, (watched, args, kwargs, result)):
+                    if each[0].index in step.ticket.tokens:
+                        self._probes.probe(*each)
+            self._riding = []
+            if self._following and self._following[0] is call:
+                self._stop_following()
+        except Exception:
+            self._give_up()
+        self._pause_following(is_paused=False)
+
+    def _pop(self, watched: Watched) -> tuple[Call, int] | None:
+        """Take a call off the stack. If Dynamo ran only one of its two hooks, it is not there."""
+        running = self._running
+        for at in range(len(running) - 1, -1, -1):
+            if running[at][0].watched is watched:
+                found = running[at]
+                del running[at:]
+                return found
+        return None
+
+    def _scan_result(self, step: Step, call: Call, *, has_scanned_inside: bool) -> bool:
+        """Note a result's peak, and return whether it is surely sound."""
+        result, watched, is_first = call.result, call.watched, True
+        for name, value, _ in (
+            [("", result, False)]
+            if type(result) is Tensor
+            else values.walk(result, "", self._states.seen)
+        ):
+            if (tensor := values.dense(value)) is None:
+                if values.may_hold_floats(value):
+                    reason = f"{values.kind_of(value)} cannot be scanned"
+                    self._tracer.coverage.add_gap(f"the result{name} of {watched.name}", reason)
+                continue
+            if not tensor.numel():
+                continue
+            least, greatest = values.extremes(tensor)
+            if not greatest < math.inf:
+                return False
+            if is_first:
+                is_first = False
+                if least > -math.inf:
+                    self._latest = weakref.ref(tensor)
+                is_judged = least == -math.inf and watched not in self._judge.maskers
+                if is_judged and call.may_have_overflowed_downwards(tensor):
+                    return False
+                peak = max(greatest, -least if least > -math.inf else 0)
+                # Most likely it only hands on the last child's result, which is noted already.
+                if not (has_scanned_inside and step.scans[-1][1:] == (tensor.dtype, peak)):
+                    step.scans.append((watched.index, tensor.dtype, peak))
+        # With no result, as after an exception, nothing vouches for the modules inside.
+        return not (is_first and self._riding)
+
+    def _examine(self, finished: list[Call]) -> None:
+        if (step := self._step) is None or (entry := self._entry) is None:
+            return
+        scanned = [self._plan[index] for index, *_ in step.scans]
+        scene = Scene(
+            step,
+            finished,
+            [call for call, _ in self._running],
+            self._states,
+            self._following[1] if self._following else None,
+            {each.path for each in (*scanned, *(call.watched for call in finished))},
+            scanned[-1].name if scanned else None,
+        )
+        self._is_examining, self._step = True, None
+        try:
+            # A compiled part of the model may have had it first.
+            is_known = self._probes.has_run and self._tracer.has_hit()
+            found = None if is_known else self._judge.examine(scene)
+        finally:
+            self._is_examining, self._step = False, step
+        if found and not self._victims.is_victim(found[1], entry):
+            step.fault = write_up(scene, *found, self._tracer.sites, self._room)
+            step.scans.append((step.fault.site.index, torch.float32, math.nan))
+        if found or is_known:
+            self._is_bad = True
+            self._stop_scanning()  # all that follows in this step is a victim
+
+    def _give_up(self) -> None:
+        log_failure("a forward hook")
+        self._tracer.coverage.add_gap("the rest of some forwards", "a hook failed; see the log")
+        self._stop_scanning()
 
 
-def _operands(masked: bool) -> list[Operand]:
-    scan = Scan.MASKED if masked else Scan.FINITE
-    return [
-        Operand("output", Role.OUTPUT, scan=scan),
-        Operand("input", Role.INPUT, scan=scan),
-        *(Operand(f"output{suffix}", Role.OUTPUT, scan=Scan.MASKED) for suffix in _SUFFIXES[1:]),
-        *(Operand(f"input{suffix}", Role.INPUT, Keep.WHOLE) for suffix in _SUFFIXES[1:]),
-    ]
+def _nothing() -> None:
+    return None
 
 
-def _note_cache(batch: StepBatch) -> dict[str, Any]:
-    return {"reads_cache": True} if (batch.kv_lens > batch.query_lens).any() else {}
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Ask outside Dynamo, since under it some releases of torch always say yes."""
+    return torch.compiler.is_exporting()
 
 
-def _state(module: nn.Module) -> dict[str, torch.Tensor]:
-    """List a module's weights. Buffers are often masks, so only a norm's statistics count."""
-    buffers = module.named_buffers(recurse=False)
-    statistics = {name: each for name, each in buffers if name.startswith("running_")}
-    return dict(module.named_parameters(recurse=False)) | statistics
-
-
-def _inner_operands(path: str) -> list[Operand]:
-    return [Operand(f"{path}:{side}", Role.INNER) for side in ("input", "output")]
-
-
-def _is_float(tensor: Tensor) -> bool:
-    return tensor.dtype in FLOATS and tensor.layout == torch.strided and not tensor.is_nested
-
-
-def _floats(value: Any, count: int, found: list[Tensor]) -> list[Tensor]:
-    """Collect the first float tensors in a call's arguments or result, skipping masks."""
-    if isinstance(value, Tensor):
-        if _is_float(value):
-            found.append(value)
-    elif isinstance(value, (tuple, list)):
-        for item in value:
-            if len(_floats(item, count, found)) == count:
-                break
-    elif isinstance(value, (dict, Mapping)) or dataclasses.is_dataclass(value):
-        named = value if isinstance(value, (dict, Mapping)) else getattr(value, "__dict__", {})
-        for name, item in named.items():
-            is_wanted = "mask" not in str(name) and name != "loss"  # a loss over no labels is NaN
-            if is_wanted and len(_floats(item, count, found)) == count:
-                break
-    return found
+def _is_in_forward_of(model: nn.Module) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(x.f_code.co_name == "forward" and x.f_locals.get("self") is model for x in frames)

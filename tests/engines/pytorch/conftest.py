@@ -1,1 +1,9 @@
+import pytest
+import torch
+
 from tests.tracer.conftest import _as_in_a_new_process, served  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -9,38 +9,8 @@ import torch
 from torch import nn
 
 import nanprobe
+from tests.engines.pytorch.toys import Apply, poison, trace, unreadable_zero, verdicts
 from tests.helpers import affected, cli_json, evidence, run_python
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def poison(value, row=1):
-    return Apply(lambda x: x.index_put((torch.tensor(row), torch.tensor(0)), x.new_tensor(value)))
-
-
-def trace(tmp_path, model, *inputs, level=None):
-    with nanprobe.attach(model, directory=tmp_path, level=level) as tracer:
-        for each in inputs:
-            model(each)
-    incidents = cli_json("list", tmp_path)
-    assert [each["path"] for each in incidents] == [str(path) for path in tracer.incidents]
-    return incidents
-
-
-def verdicts(incidents):
-    return [(each["origin"]["site"], each["cause"]) for each in incidents]
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
@@ -59,35 +29,39 @@ def test_execution_order_counts_and_not_definition_order(tmp_path):
     assert verdicts(trace(tmp_path, model, torch.randn(2, 4))) == [("b", "computed")]
 
 
-def test_a_fault_between_modules_names_both(tmp_path):
-    model = Apply(lambda x: model.b(model.a(x) * 0 / 0))
+@pytest.mark.parametrize(
+    ("zero", "verdict"),
+    [(lambda _: 0, ("Apply", "computed")), (unreadable_zero, ("b", "bad_input"))],
+)
+def test_a_fault_between_modules_is_their_parents_or_else_names_both(tmp_path, zero, verdict):
+    model = Apply(lambda x: model.b(model.a(x) * zero(x) / 0))
     model.a, model.b = nn.Linear(4, 4), Apply(torch.nan_to_num)
     [incident] = trace(tmp_path, model, torch.randn(2, 4))
-    assert verdicts([incident]) == [("b", "bad_input")]
-    assert incident["last_clean_site"] == "a"
+    assert (verdicts([incident]), incident["last_clean_site"]) == ([verdict], "a")
 
 
-def test_a_linear_overflow_is_shown_by_the_reference(tmp_path):
+def test_a_linear_overflow_is_shown_in_a_wider_dtype(tmp_path):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).half()
     model[0].weight.data[2] = 300
     [incident] = trace(tmp_path, model, torch.full((2, 8), 100.0).half())
     assert verdicts([incident]) == [("0", "overflow")]
     assert "reaches 240,000" in evidence(incident)
+    assert "torch/nn/modules/linear.py" in evidence(incident)
     assert "overflow" in cli_json("replay", tmp_path)["conclusion"]
 
 
 @pytest.mark.parametrize("values", [torch.randn(2, 64) * 1000, torch.full((2, 64), 1000.0)])
 def test_an_overflow_with_no_reference_is_told_by_its_magnitudes(tmp_path, values):
-    model = nn.Sequential(*[Apply(lambda x: x * 4) for _ in range(6)])
+    model = nn.Sequential(*[Apply(lambda x: x * 4 + unreadable_zero(x)) for _ in range(6)])
     [incident] = trace(tmp_path, model, values.half())
     assert incident["cause"] == "overflow"
 
 
 @pytest.mark.parametrize(("factor", "cause"), [(3, "overflow"), (math.nan, "bad_input")])
-def test_a_residual_that_overflows_between_sites(tmp_path, factor, cause):
+def test_a_residual_that_overflows_in_code_that_cannot_be_run_again(tmp_path, factor, cause):
     def forward(x):
         for block in model.blocks:
-            x = x + factor * block(x)
+            x = x + factor * block(x) + unreadable_zero(x)
         return x
 
     model = Apply(forward)
@@ -105,9 +79,10 @@ def test_a_bad_weight_is_named(tmp_path):
     assert "bias has 1 NaN" in evidence(incident)
 
 
-def test_a_minus_inf_that_reaches_a_linear_is_its_bad_input(tmp_path):
+def test_a_minus_inf_is_a_fault_once_it_reaches_a_linear(tmp_path):
     model = nn.Sequential(Apply(torch.log), nn.Linear(4, 4))
-    assert verdicts(trace(tmp_path, model, torch.zeros(2, 4))) == [("1", "bad_input")]
+    assert trace(tmp_path, model[:1], torch.zeros(2, 4)) == []
+    assert verdicts(trace(tmp_path, model, torch.zeros(2, 4))) == [("0", "computed")]
 
 
 def test_a_second_argument_and_a_norms_statistics_are_examined(tmp_path):
@@ -115,7 +90,7 @@ def test_a_second_argument_and_a_norms_statistics_are_examined(tmp_path):
     model.mix, model.norm = nn.Bilinear(4, 4, 4), nn.BatchNorm1d(4).eval()
     model.norm.running_var[1] = math.nan
     found = verdicts(trace(tmp_path, model, torch.zeros(2, 4), torch.ones(2, 4)))
-    assert found == [("mix", "bad_input"), ("norm", "bad_weight")]
+    assert found == [("Apply", "computed"), ("norm", "bad_weight")]
 
 
 @pytest.mark.parametrize("pack", [lambda *both: both, make_dataclass("Result", ["a", "b"])])

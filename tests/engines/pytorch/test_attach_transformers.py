@@ -1,48 +1,26 @@
 """`nanprobe.attach` on Transformers models."""
 
 import math
+import re
 
 import pytest
 import torch
 import transformers
 
 import nanprobe
-from tests.helpers import affected, cli_json, launches_in
-
-SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
-DECODER = SMALL | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
-CONFIGS = {
-    "llama": DECODER,
-    "qwen3_moe": DECODER
-    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    "gpt2": SMALL,
-    "t5": SMALL | {"d_ff": 48, "num_decoder_layers": 3, "decoder_start_token_id": 0},
-}
-TOKENS = torch.tensor([[0, 0, 0, 5, 6], [7, 8, 9, 10, 11]])
-PADDED = {"input_ids": TOKENS, "attention_mask": (TOKENS > 0).long()}
+from nanprobe.engines.pytorch.values import floats_in
+from tests.engines.pytorch.architectures import PADDED, build
+from tests.helpers import affected, cli_json, evidence, launches_in
 
 
-def build(kind="llama", **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
-    auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
-    return auto.from_config(config, **options).eval()
+def verdict(incident):
+    return incident["origin"]["site"], incident["cause"]
 
 
 def generate(model, tmp_path, level=None):
     with nanprobe.attach(model, tmp_path, level):
         tokens = model.generate(**PADDED, max_new_tokens=4, min_new_tokens=4, pad_token_id=0)
     return tokens, cli_json("list", tmp_path)
-
-
-@pytest.mark.parametrize("level", ["light", "standard", "deep"])
-@pytest.mark.parametrize("kind", list(CONFIGS))
-def test_a_padded_batch_is_quiet_and_unchanged(tmp_path, kind, level, caplog):
-    model = build(kind, attn_implementation="eager")
-    expected = model.generate(**PADDED, max_new_tokens=4, min_new_tokens=4, pad_token_id=0)
-    tokens, incidents = generate(model, tmp_path, level)
-    assert torch.equal(tokens, expected)
-    assert (incidents, "nanprobe" in caplog.text) == ([], False)
 
 
 @pytest.mark.parametrize("level", ["standard", "deep"])
@@ -105,28 +83,135 @@ def test_weights_scaled_until_fp16_overflows(tmp_path, factors):
     assert (incident["origin"]["layer"], incident["cause"]) == (1, "overflow")
 
 
-def test_an_encoder_that_generate_calls_directly_is_watched(tmp_path):
+def test_an_encoder_that_generate_calls_is_watched_and_the_decoder_is_its_victim(tmp_path):
     model = build("t5")
     model.encoder.final_layer_norm.weight.data[0] = math.nan
-    assert generate(model, tmp_path)[1][0]["origin"]["site"] == "encoder.final_layer_norm"
+    with nanprobe.attach(model, tmp_path):
+        model.generate(**PADDED, max_new_tokens=4, min_new_tokens=4, num_beams=2)
+    [incident] = cli_json("list", tmp_path)
+    assert verdict(incident) == ("encoder.final_layer_norm", "bad_weight")
 
 
-def test_standard_scans_twice_a_layer(tmp_path):
+def test_a_healthy_eager_forward_runs_no_probe(tmp_path):
     model = build()
     with nanprobe.attach(model, tmp_path), torch.profiler.profile() as profile:
         model(**PADDED)
-    assert 2 * 3 < launches_in(profile) <= 2 * 3 + 6
+    assert launches_in(profile) <= 1
 
 
-def test_attention_is_not_said_to_have_finite_operands_if_its_cache_was_not_read(tmp_path):
-    from transformers import LlamaConfig, LlamaForCausalLM
+def half_with_biases(layer, query, key):
+    model = build("qwen2", attn_implementation="eager")
+    attention = model.model.layers[layer].self_attn
+    attention.q_proj.bias.data[[7, 15]], attention.k_proj.bias.data[[7, 15]] = query, key
+    return model.half()
 
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=128, num_hidden_layers=2, **sizes)).eval()
-    with torch.no_grad(), nanprobe.attach(model, directory=tmp_path):
-        cache = model(torch.tensor([[5, 6, 7]]), use_cache=True).past_key_values
-        cache.layers[1].keys[0, 0, 2] = torch.nan
-        model(torch.tensor([[8]]), past_key_values=cache)
-    shown = cli_json("show", tmp_path)
-    assert (shown["origin"]["site"], shown["cause"]) == ("model.layers.1.self_attn", "unknown")
-    assert "could not be examined: the KV cache" in " ".join(shown["evidence"])
+
+@pytest.mark.parametrize("level", ["standard", "deep"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_scores_that_overflow_inside_attention(tmp_path, level, mode):
+    model = half_with_biases(1, 150, 400)
+    with mode(), nanprobe.attach(model, tmp_path, level):
+        cache = model(**PADDED, use_cache=True).past_key_values
+    assert [each.keys.shape[2] for each in cache.layers] == [5, 5, 5]  # none was filled twice
+    [incident] = cli_json("list", tmp_path)
+    assert verdict(incident) == ("model.layers.1.self_attn", "overflow")
+    assert re.search(r"aten.(bmm|matmul), at transformers/\S+qwen2.py:\d+", evidence(incident))
+    replayed = cli_json("replay", tmp_path)
+    assert replayed["native"] == "reproduced"
+    assert [each["name"] for each in replayed["what_if"] if each["cures"]] == ["wider_dtype"]
+
+
+@pytest.mark.parametrize("level", ["standard", "deep"])
+def test_a_row_of_left_padding_that_is_fully_masked(tmp_path, level):
+    [incident] = generate(half_with_biases(0, 16, -16), tmp_path, level)[1]
+    assert verdict(incident) == ("model.layers.0.self_attn", "masked_row")
+    assert affected(incident) == ["0"]
+    assert "masked" in cli_json("replay", tmp_path)["conclusion"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("value", [4e4, -4e4])
+def test_a_residual_stream_that_overflows_is_laid_to_its_layer(tmp_path, kind, value):
+    model = build(kind, dtype=torch.float16)
+    for layer in model.model.layers[:2]:
+        layer.self_attn.o_proj.bias = torch.nn.Parameter(torch.zeros(32).half())
+        layer.self_attn.o_proj.bias.data[3] = value
+    [incident] = generate(model, tmp_path)[1]
+    assert verdict(incident) == ("model.layers.1", "overflow")
+    assert "aten.add" in evidence(incident)
+
+
+def spoil_state(cache, layer, value):
+    """Put one bad value into the last float tensor of a layer's cache, whatever that is called."""
+    *_, found = floats_in(cache.layers[layer])
+    found.value[1].flatten()[5] = value
+
+
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+@pytest.mark.parametrize(
+    ("kind", "level", "site"),
+    [
+        ("llama", "standard", "model.layers.1.self_attn"),
+        ("llama", "deep", "model.layers.1.self_attn"),
+        ("llama", "light", "model"),
+        ("mamba", "standard", "backbone.layers.1.mixer"),
+    ],
+)
+def test_a_bad_value_in_the_cache_or_state_that_was_passed_in(tmp_path, kind, level, site, value):
+    model, token = build(kind), torch.tensor([[3], [4]])
+    with torch.no_grad(), nanprobe.attach(model, tmp_path, level):
+        cache = transformers.DynamicCache(config=model.config)
+        for ids in (PADDED["input_ids"], token):
+            model(ids, cache=cache, use_cache=True)
+        spoil_state(cache, 1, value)
+        model(token, cache=cache, use_cache=True)
+    [incident] = cli_json("list", tmp_path)
+    assert (verdict(incident), incident["step"]) == ((site, "cache"), 3)
+    assert (affected(incident), "cache.layers[1]." in evidence(incident)) == (["1"], True)
+
+
+def test_a_bad_buffer_that_no_checkpoint_holds(tmp_path):
+    model = build()
+    model.model.rotary_emb.inv_freq[2] = math.nan
+    [incident] = generate(model, tmp_path)[1]
+    assert verdict(incident) == ("model.rotary_emb", "bad_weight")
+    assert "The buffer model.rotary_emb.inv_freq has 1 NaN" in evidence(incident)
+
+
+def test_a_loss_over_no_labels_is_seen(tmp_path):
+    model = build()
+    with nanprobe.attach(model, tmp_path):
+        model(**PADDED, labels=torch.full((2, 5), -100))
+    [incident] = cli_json("list", tmp_path)
+    assert verdict(incident) == ("LlamaForCausalLM", "computed")
+    assert "aten.nll_loss" in evidence(incident)
+
+
+def test_weights_that_an_optimiser_spoilt_are_counted_and_the_embedding_is_not_blamed(tmp_path):
+    model = build().train()
+    model.gradient_checkpointing_enable()
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    with nanprobe.attach(model, tmp_path):
+        for scale in (1, math.nan, 1, 1):
+            (model(**PADDED, labels=PADDED["input_ids"]).loss * scale).backward()
+            optimiser.step()
+    [incident] = cli_json("list", tmp_path)
+    assert (verdict(incident), incident["step"]) == (("LlamaForCausalLM", "bad_weight"), 3)
+    assert "went bad between two forwards" in incident["summary"]
+    assert "30 of the model's 30 parameters" in evidence(incident)
+    assert "torch.autograd.detect_anomaly" in evidence(incident)
+    assert incident["unwatched"] == []
+
+
+def test_multinomials_error_gets_a_note_that_names_the_incident(tmp_path):
+    model = build()
+    model.model.layers[1].mlp.up_proj.weight.data[0] = math.nan
+    with (
+        pytest.raises(RuntimeError, match="probability") as raised,
+        nanprobe.attach(model, tmp_path),
+    ):
+        model.generate(**PADDED, do_sample=True, max_new_tokens=2, pad_token_id=0)
+    [note], [incident] = raised.value.__notes__, cli_json("list", tmp_path)
+    assert incident["summary"] in note
+    assert incident["path"] in note
+    assert not re.search("prefill|KV length|request", note)

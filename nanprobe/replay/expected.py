@@ -3,7 +3,8 @@
 The reference runs here, when the script is written. The script gets only numbers.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from nanprobe.operations.common import standalone
 from nanprobe.operations.common.call import Call
 from nanprobe.operations.common.reference import fitting
 from nanprobe.reference import agreement
-from nanprobe.replay.runners import JUDGED_ROWS, with_outputs
+from nanprobe.replay.runners import JUDGED_ROWS
 
 _BEST_TOKENS = 64
 _INLINE_VALUES = 2048  # of each result, in a script that has no file of operands
@@ -39,7 +40,10 @@ def expected_results(
     snapshot: Snapshot, call: Call, watched: Tensor, names: list[str]
 ) -> dict[str, Expected]:
     """Compute the bad rows, and then a spread of the others. Raise if none can be compared."""
-    snapshot = with_outputs(snapshot, {n: snapshot.tensors[n].tensor for n in names if n == "lse"})
+    # Every launch gives natural logarithms, whichever the recorded kernel wrote.
+    snapshot = replace(snapshot, scalars=snapshot.scalars | {"lse_base": math.e})
+    if (own := call.computed_rows) is not None:
+        watched = watched[(watched >= own.start) & (watched < own.stop)]
     model = reference.reference_for(snapshot)
     found = reference.reach(snapshot, watched)
     is_bad = torch.isin(found.exact, snapshot.bad_row_numbers)

@@ -24,13 +24,14 @@ from nanprobe.incident.snapshot import Snapshot
 from nanprobe.operations.common import standalone
 from nanprobe.operations.common.call import Call, Kernel, Scalar
 from nanprobe.operations.common.kernels import launch_as_tuned
+from nanprobe.operations.common.reference import fitting
 from nanprobe.replay.builds import describe_build, describe_needs
 from nanprobe.replay.expected import Expected, condensed, expected_results
 from nanprobe.replay.inline import Speller
 from nanprobe.replay.randomness import drawn_weights
 from nanprobe.replay.runners import at_full_size, named_kernel, prepare, recorded_kernel
 
-LONGEST_INLINE = 45_000  # characters, which leaves a report room within GitHub's limit
+_LONGEST_INLINE = 45_000  # characters, which leaves a report room within GitHub's limit
 _TEMPLATE = '''\
 """{docstring}
 """
@@ -117,12 +118,13 @@ def make_script(record: Record, snapshot: Snapshot, backend: str | None = None) 
     """Make a script for `backend` or the recorded kernel. That needs neither it nor a GPU."""
     try:
         kernel = named_kernel(backend, snapshot) if backend else recorded_kernel(record, snapshot)
-        writer = _Writer(kernel, record, at_full_size(record, snapshot)[0])
-        if (weights := drawn_weights(record, snapshot)) is not None:
-            script = writer.script(Speller(snapshot, weights))
-            if len(script.text) <= LONGEST_INLINE:
-                return script
-        return writer.script(None)
+        with fitting():
+            writer = _Writer(kernel, record, at_full_size(record, snapshot)[0])
+            if (weights := drawn_weights(record, snapshot)) is not None:
+                script = writer.script(Speller(snapshot, weights))
+                if len(script.text) <= _LONGEST_INLINE:
+                    return script
+            return writer.script(None)
     except UnavailableError as error:
         raise NanprobeError(
             f"No script can be written, because {error}. Share the snapshot instead."

@@ -6,7 +6,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from nanprobe.incident.snapshot import Saved, Snapshot
 from rig import Fault
 from tests.helpers import embedded_record, run_cli
 from tests.replay import cases, offline
@@ -86,6 +89,25 @@ def test_it_is_short_and_the_snapshots_text_changes_nothing_in_it(tmp_path):
     imported |= {each.names[0].name for each in nodes if isinstance(each, ast.Import)}
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
     assert packages == {"torch", "safetensors", "vllm", "flash_attn"}
+
+
+def test_of_a_recurrent_call_it_takes_only_its_own_phase_and_its_known_outputs(tmp_path):
+    """Row 0 is a decode, and the other two are a prefill, which another kernel computed."""
+    torch.manual_seed(0)
+    shapes = {
+        "output": {"output": (3, 1, 4), HOSTILE: (3, 1)},
+        "input": {"x": (3, 12), "decay": (3, 1), "beta": (3, 1)},
+        "cache": {"state": (1, 1, 4, 4), "conv_state": (1, 3, 12)},
+        "weight": {"conv1d.weight": (12, 1, 4), "dt_bias": (1,), "A_log": (1,)},
+    }
+    tensors = {n: Saved(torch.randn(x), role) for role in shapes for n, x in shapes[role].items()}
+    indices = {"query_start_loc": [0, 1, 3], "seq_lens": [9, 2], "state_index": [0, -1]}
+    tensors |= {name: Saved(torch.tensor(each), "index") for name, each in indices.items()}
+    snapshot = Snapshot("recurrent", tensors, {"rule": "GDN", "activation": "silu"}, 3, [0, 2])
+    path = cases.save(tmp_path, snapshot, origin=cases.origin_with("GDN triton decode"))
+    assert run_cli("replay", path, "--script", tmp_path / "s.py").exit_code == 0
+    assert "os.remove" not in (tmp_path / "s.py").read_text()
+    assert load_file(tmp_path / "s.operands.safetensors")["output.rows"].tolist() == [0]
 
 
 def test_text_in_place_of_a_number_is_refused(tmp_path):

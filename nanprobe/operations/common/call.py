@@ -69,6 +69,7 @@ class Call:
     stored: dict[str, torch.Tensor] = field(default_factory=dict)
     is_bad: Callable[[torch.Tensor], torch.Tensor] = standalone.is_non_finite
     only_bad_rows: bool = False  # the other rows' operands may be incomplete
+    computed_rows: range | None = None  # if the launch leaves the others as they were
     is_unordered: bool = False  # the kernel chooses the order of the output's second axis
     notes: list[str] = field(default_factory=list)  # how this differs from the recorded call
     title: str = ""  # if the kernel's name does not say what runs. It enters a script's text

@@ -37,7 +37,7 @@ def _call(launch: Launch, choices: dict[str, Scalar], snapshot: Snapshot, _: Rel
         raise UnavailableError("replay cannot rebuild this convolution's activation")
     requests = _neighbours(snapshot, is_prefill=bool(choices["is_prefill"]))
     start, stop = requests[0].rows.start, requests[-1].rows.stop
-    call = Call(launch, {**choices, "start": start, "stop": stop})
+    call = Call(launch, {**choices, "start": start, "stop": stop}, computed_rows=range(start, stop))
     call.add_saved(snapshot, "x", "decay", *sorted({"beta", "gate"} & snapshot.tensors.keys()))
     for name in _PARAMETERS:
         if snapshot.optional_weight(name) is not None:

@@ -76,7 +76,7 @@ def flash_attn_call(version: int, snapshot: Snapshot, release: Release) -> Call:
         raise UnavailableError("this call needs a KV cache of 16 bits that has a rotary part")
     scalars = {"softmax_scale": real(snapshot, "softmax_scale"), "fa_version": version}
     why = "only its fork takes the number of each row's choices" if version == 4 else ""
-    call = Call(flash_attn, {**scalars}, builds=builds.flash_attention(version, why))
+    call = Call(flash_attn, {**scalars}, builds=builds.of_flash_attention(version, why))
     return _with_operands(call, snapshot, is_joined=False)
 
 
@@ -118,7 +118,7 @@ def flashmla_call(snapshot: Snapshot, _: Release) -> Call:
     if not (pages.shape[1] == _FP8_PAGE if is_packed else pages.dtype == torch.bfloat16):
         raise UnavailableError("this call needs a KV cache in bfloat16, or pages of fp8_ds_mla")
     call = Call(flashmla, {"softmax_scale": real(snapshot, "softmax_scale")})
-    call.builds = builds.flash_mla()
+    call.builds = builds.of_flashmla()
     return _with_operands(call, snapshot, is_joined=True, is_paged=is_packed)
 
 

@@ -14,7 +14,7 @@ FLASH_ATTENTION = Fork("FlashAttention", "vllm_flash_attn.cmake")
 FLASHMLA = Fork("FlashMLA", "flashmla.cmake")
 
 
-def flash_attention(version: int, why_only_vllm: str = "") -> Builds:
+def of_flash_attention(version: int, why_only_vllm: str = "") -> Builds:
     known = {
         2: (upstream_fa2, "flash_attn"),
         3: (upstream_fa3, "flash_attn_interface (FlashAttention 3)"),
@@ -26,7 +26,7 @@ def flash_attention(version: int, why_only_vllm: str = "") -> Builds:
     return Builds(vllm_flash_attn, *known[version])
 
 
-def flash_mla(why_only_vllm: str = "") -> Builds:
+def of_flashmla(why_only_vllm: str = "") -> Builds:
     upstream = None if why_only_vllm else upstream_flashmla
     return Builds(vllm_flashmla, upstream, "flash_mla", why_only_vllm=why_only_vllm)
 

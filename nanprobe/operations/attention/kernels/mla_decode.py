@@ -102,7 +102,9 @@ def flash_attn_mla_call(snapshot: Snapshot, _: Release) -> Call:
     if snapshot.operand("kv_cache").tensor.element_size() == 1:
         raise UnavailableError("FlashAttention's MLA decode has no FP8 cache")
     settings = {name: integer(snapshot, name, 0) for name in ("num_splits", "is_scheduled")}
-    call = Call(flash_attn_mla, {**bounds(snapshot), **settings}, builds=builds.flash_attention(3))
+    call = Call(
+        flash_attn_mla, {**bounds(snapshot), **settings}, builds=builds.of_flash_attention(3)
+    )
     call.scalars["softmax_scale"] = real(snapshot, "softmax_scale")
     call.scalars["causal"] = bool(snapshot.scalars.get("causal", True))
     add_query_in_parts(call, snapshot)
@@ -158,7 +160,7 @@ def flashmla_call(snapshot: Snapshot, _: Release) -> Call:
     scales = {name: real(snapshot, name) for name in ("softmax_scale", "q_scale", "k_scale")}
     call = Call(flashmla, {**scales, "head_dim_v": integer(snapshot, "kv_lora_rank")})
     is_fp8 = snapshot.operand("kv_cache").tensor.element_size() == 1
-    call.builds = builds.flash_mla("only its fork has a dense FP8 decode" if is_fp8 else "")
+    call.builds = builds.of_flashmla("only its fork has a dense FP8 decode" if is_fp8 else "")
     _add_uniform_batch(call, snapshot)
     return call
 

@@ -124,7 +124,7 @@ def flash_attn_call(snapshot: Snapshot, _: Release) -> Call:
     settings = ("fa_version", "num_splits", "is_scheduled")
     call.scalars |= _varlen_scalars(snapshot) | {x: integer(snapshot, x, 0) for x in settings}
     version = integer(snapshot, "fa_version", 0)
-    call.builds = builds.flash_attention(version, _only_in_fork(call, snapshot, version))
+    call.builds = builds.of_flash_attention(version, _only_in_fork(call, snapshot, version))
     return call
 
 

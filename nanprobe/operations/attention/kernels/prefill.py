@@ -16,7 +16,7 @@ _LAST_WITH_STRIDED_QUERY = (0, 27)  # since then vLLM packs the query for TRT-LL
 
 def flash_attn_call(version: int, snapshot: Snapshot, _: Release) -> Call:
     call = _prefill_call(flash_attn, snapshot)
-    call.builds = builds.flash_attention(version)
+    call.builds = builds.of_flash_attention(version)
     # Before FA4, only FA3 on Hopper takes values that are narrower than the keys.
     was_padded = snapshot.operand("output").tensor.shape[-1] > call.layouts["v"].shape[-1]
     call.scalars |= {"fa_version": version, "pad_v": version == 2 or (version == 3 and was_padded)}

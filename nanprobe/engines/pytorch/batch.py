@@ -20,8 +20,7 @@ def describe_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepBatch:
         has_tokens = first.dim() == (3 if first.is_floating_point() else 2)
         count, length = first.shape[0], first.shape[1] if has_tokens else 1
     caches = (each for each in kwargs.values() if hasattr(each, "get_seq_length"))
-    cached = next((cache.get_seq_length() for cache in caches), 0)
-    cached = cached if isinstance(cached, int) else 0  # a static cache keeps it on the device
+    cached = next((int(cache.get_seq_length()) for cache in caches), 0)
     return StepBatch(
         request_ids=[str(place) for place in range(count)],
         query_lens=np.full(count, length),

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from nanprobe.engines.pytorch import state, values
 from nanprobe.engines.pytorch.plan import Watched
 from nanprobe.engines.pytorch.values import Found
+
+NEAR = 8  # a magnitude within this factor of the dtype's limit may have overflowed
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +26,15 @@ class Call:
     had_sound_input: bool = False
     result: Any = None
     has_returned: bool = False
+    stored: tuple[torch.Size, ...] = ()  # the shapes of what it put into its arguments
+
+    def rewind(self, before: state.Copy) -> None:
+        """Give it back the arguments that it was called with."""
+        now = [found.value for _, found in self.arguments()]
+        self.args, named = state.rewound((self.args, (*self.kwargs.values(),)), before)
+        self.kwargs = dict(zip(self.kwargs, named, strict=True))
+        old = {values.memory_of(found.value) for _, found in self.arguments()}
+        self.stored += tuple(each.shape for each in now if values.memory_of(each) not in old)
 
     @property
     def input(self) -> Tensor | None:
@@ -50,15 +62,22 @@ class Call:
                 return found
         return None
 
-    def may_have_overflowed_downwards(self, output: Tensor) -> bool:
-        """Whether -Inf is new in its first result, and that is activations and so hardly a mask."""
-        if values.extremes(output)[0] != -math.inf:
+    def may_have_overflowed_downwards(self, output: Tensor, *, is_masker: bool) -> bool:
+        """Whether -Inf is new in its first result, and that is activations and so hardly a mask.
+
+        A module that is known to make masks is doubted only where values near the dtype's limit.
+        """
+        if values.extremes(output)[0] != -math.inf or (is_masker and not self.nears_limit(output)):
             return False
+        if self.watched.is_weighted:
+            return True
         given = self.input
-        passes_on = given is not None and given.shape == output.shape
-        return self.watched.is_weighted or (
-            passes_on and given is not None and (self.had_sound_input or values.is_finite(given))
-        )
+        is_alike = given is not None and given.shape == output.shape
+        return is_alike and (self.had_sound_input or values.is_finite(cast(Tensor, given)))
+
+    def nears_limit(self, output: Tensor) -> bool:
+        peak = max(values.finite_peak(each) for each in (output, self.input) if each is not None)
+        return peak * NEAR >= torch.finfo(output.dtype).max
 
 
 def is_bad_input(watched: Watched, tensor: Tensor) -> bool:

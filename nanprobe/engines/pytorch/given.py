@@ -6,7 +6,6 @@ from torch import Tensor
 from nanprobe.engines.pytorch import values
 from nanprobe.engines.pytorch.calls import Call
 from nanprobe.engines.pytorch.scene import Scene, Trail, Verdict
-from nanprobe.engines.pytorch.state import rolled_back
 from nanprobe.incident import Cause
 from nanprobe.operations.common.diagnosis import Finding
 
@@ -14,16 +13,14 @@ from nanprobe.operations.common.diagnosis import Finding
 def given_bad(scene: Scene, trail: Trail) -> dict[values.Memory, Verdict]:
     """Make a verdict for each, in case it proves to be the cause. The likeliest comes first."""
     entry = trail.calls[-1]
-    came_finite, came_unknown = (scene.states.memory(is_finite=each) for each in (True, False))
-    now = [found.value for call in trail.calls for _, found in call.arguments()]
-    with rolled_back(trail.state_before):
-        arguments = {call: [*call.arguments()] for call in trail.calls}
+    came_finite, came_unknown = scene.states.earlier(), scene.states.unproven()
+    arguments = {call: [*call.arguments()] for call in trail.calls}
     receivers: dict[values.Memory, Call] = {}  # the innermost call that had each
     for call, found in ((call, x) for call, each in arguments.items() for _, x in each):
         receivers.setdefault(values.memory_of(found.value), call)
     # State is handed back: beside a call's first result, or in a list that it was given.
     returned = {each.value.shape for call in trail.calls for each in call.outputs(())[1:]}
-    returned |= {each.shape for each in now if values.memory_of(each) not in receivers}
+    returned |= {shape for call in trail.calls for shape in call.stored}
     # The model may get a cache by one way and its layers by another.
     inner = [(1, x) for call in trail.calls[:-1] for _, x in arguments[call] if x.is_in_object]
     verdicts: dict[values.Memory, Verdict] = {}

@@ -5,6 +5,7 @@ still there. Code that torch.compile traces gets the probes of `probes.py` inste
 """
 
 import functools
+import inspect
 import math
 import os
 import sys
@@ -12,6 +13,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -50,17 +52,18 @@ class Hooks:
         self.has_seen_a_forward = False
         self._plan, self._probes, self._tracer = plan, probes, tracer
         self._is_deep = settings.level == "deep"
-        self._room, weights = settings.arena_size, Weights(plan[0].module)
-        self._judge, self._victims = Judge(plan, weights), Victims(weights)
+        self._room, self._weights = settings.arena_size, Weights(plan[0].module)
+        self._judge, self._victims = Judge(plan, self._weights), Victims(self._weights)
         self._states = States(scans_all=settings.level == "light")
         self._process = os.getpid()
         self._has_warned_of_fork = False
         # A step lasts as long as the outermost watched call, its entry.
         self._entry: Watched | None = None
-        self._thread = 0
+        self._thread = self._depth = 0  # the depth counts calls of the entry inside itself
         self._step: Step | None = None  # None while nothing is to be scanned
         self._is_bad = self._is_examining = False
-        self._running: list[tuple[Call, int]] = []  # each with the number of scans before it
+        self._running: list[tuple[Call, int]] = []  # each with the length of `_ran` before it
+        self._ran: list[Watched] = []  # the scanned modules that have returned in this step
         self._riding: list[tuple[Watched, Any, Any, Any]] = []  # since the last scan
         # The last result that was finite. As the next call's input it needs no second scan.
         self._latest: Callable[[], Tensor | None] = _nothing
@@ -102,10 +105,9 @@ class Hooks:
         self._forget_step()
 
     def _before(self, watched: Watched, _: nn.Module, args: Any, kwargs: Any) -> None:
-        # Ctrl-C skips the closing hooks, so the model itself always starts afresh.
-        if (self._entry is None or not watched.index) and not (
-            self._is_examining or _is_exporting()
-        ):
+        # Ctrl-C skips the closing hooks, so a step that is still open may be a dead one.
+        may_begin = self._entry is None or watched is self._entry or not watched.index
+        if may_begin and not self._is_examining and not _is_exporting():
             self._open(watched, args, kwargs)
         if not is_dynamo_compiling() and self._step:
             self._enter(watched, args, kwargs)
@@ -122,12 +124,18 @@ class Hooks:
 
     def _open_step(self, entry: Watched, args: Any, kwargs: Any) -> None:
         try:
+            if self._entry and _is_running(self._entry.module, again=entry is self._entry):
+                self._depth += entry is self._entry
+                return
             if not self._may_open(entry):
                 return
             self._forget_step()
             self._tracer.begin(describe_batch(args, kwargs))
             self._entry, self._thread, self._step = entry, threading.get_ident(), self._tracer.step
             self.has_seen_a_forward = True
+            if step := self._step:  # a cache may be made late, so at 1, 2, 4, 8 and so on
+                is_due = step.number.bit_count() == 1 or self._victims.is_after_a_fault
+                self._weights.begin_step(finds_new_owners=is_due)
         except Exception:
             log_failure("starting a forward")
 
@@ -142,15 +150,17 @@ class Hooks:
                 log.warning("nanprobe: not watching this forked process. Call attach in it.")
             self._has_warned_of_fork = True
             self._forget_step()
+        elif torch._C._functorch.peek_interpreter_stack() is not None:
+            add_gap("forwards under torch.func", "its tensors cannot be scanned")
         elif gate.is_capturing():
             add_gap("a CUDA graph", "attach does not follow its replays")
         elif self._entry and self._is_elsewhere() and self._thread in sys._current_frames():
             pass
         else:
             model = self._plan[0]
-            if entry is not model and _is_in_forward_of(model.module):
-                reason = "it was called directly, which runs no hook. Call the model itself"
-                add_gap(f"the code of {model.name}.forward", reason)
+            if entry is not model and (method := _running_method(model.module)):
+                reason = "only a call of a module itself, as in model(x), runs its hooks"
+                add_gap(f"the code of {model.name}.{method}", reason)
             return True
         return False
 
@@ -162,7 +172,11 @@ class Hooks:
     def _close_step(self, result: Any) -> None:
         if self._entry is None or threading.get_ident() != self._thread:
             return
+        if self._depth:
+            self._depth -= 1
+            return
         entry, is_bad = self._entry, self._is_bad
+        left = [result, *(state for state, _ in self._states.seen.values())]
         try:
             self._forget_step()
             while self._probes.elsewhere:
@@ -170,7 +184,7 @@ class Hooks:
                 self._tracer.coverage.add_gap(self._probes.elsewhere.pop(), reason)
             self._tracer.end()
             if is_bad:
-                self._victims.end_bad_step(entry, result)
+                self._victims.end_bad_step(entry, left)
             else:
                 self._victims.end_healthy_step()
             # An optimiser is about to change the weights that a compiled site's hit would need.
@@ -181,6 +195,7 @@ class Hooks:
     def _forget_step(self) -> None:
         self._stop_scanning()
         self._entry, self._is_bad, self._latest = None, False, _nothing
+        self._depth, self._ran = 0, []
         self._states.end_step()
         self._probes.end_step()
 
@@ -198,7 +213,7 @@ class Hooks:
             self._following[1].is_paused = is_paused
 
     def _enter_call(self, watched: Watched, args: Any, kwargs: Any) -> None:
-        if (step := self._step) is None or self._is_elsewhere():
+        if self._step is None or self._is_elsewhere():
             return
         self._pause_following(is_paused=True)
         try:
@@ -207,7 +222,7 @@ class Hooks:
                 state = []  # or it would keep a whole old KV cache alive beside the new one
             is_followed = self._is_deep or watched in self._judge.suspects or bool(self._following)
             call = Call(watched, args, kwargs, state, is_followed)
-            self._running.append((call, len(step.scans)))
+            self._running.append((call, len(self._ran)))
             if (tensor := call.input) is not None and tensor is not self._latest():
                 self._scan_input(call, tensor)
             if is_followed and self._step and not self._following:
@@ -229,14 +244,15 @@ class Hooks:
             return
         self._pause_following(is_paused=True)
         try:
-            call, scans_before = self._pop(watched) or (Call(watched, args, kwargs, [], False), -1)
+            call, before = self._pop(watched) or (Call(watched, args, kwargs, [], False), 0)
             call.result, call.has_returned = result, True
-            ran_nothing = scans_before == len(step.scans) and not self._riding
-            if ran_nothing and watched.watched_inside > 1 and not self._probes.has_run:
-                self._tracer.coverage.add_gap(f"the modules inside {watched.name}", _NO_HOOKS_RAN)
-            if not self._scan_result(
-                step, call, has_scanned_inside=0 <= scans_before < len(step.scans)
+            is_parent = len(self._ran) > before
+            self._ran.append(watched)
+            if watched.watched_inside > 1 and not (
+                is_parent or self._riding or self._probes.has_run
             ):
+                self._tracer.coverage.add_gap(f"the modules inside {watched.name}", _NO_HOOKS_RAN)
+            if not self._scan_result(step, call, is_parent=is_parent):
                 riders = [
                     Call(*rider[:3], call.state_before, call.is_followed, False, rider[3], True)
                     for rider in self._riding
@@ -263,50 +279,52 @@ class Hooks:
                 return found
         return None
 
-    def _scan_result(self, step: Step, call: Call, *, has_scanned_inside: bool) -> bool:
+    def _scan_result(self, step: Step, call: Call, *, is_parent: bool) -> bool:
         """Note a result's peak, and return whether it is surely sound."""
-        result, watched, is_first = call.result, call.watched, True
-        for name, value, _ in (
-            [("", result, False)]
-            if type(result) is Tensor
-            else values.walk(result, "", self._states.seen)
-        ):
-            if (tensor := values.dense(value)) is None:
-                if values.may_hold_floats(value):
-                    reason = f"{values.kind_of(value)} cannot be scanned"
-                    self._tracer.coverage.add_gap(f"the result{name} of {watched.name}", reason)
-                continue
-            if not tensor.numel():
-                continue
-            least, greatest = values.extremes(tensor)
-            if not greatest < math.inf:
-                return False
-            if is_first:
-                is_first = False
-                if least > -math.inf:
-                    self._latest = weakref.ref(tensor)
-                is_judged = least == -math.inf and watched not in self._judge.maskers
-                if is_judged and call.may_have_overflowed_downwards(tensor):
-                    return False
-                peak = max(greatest, -least if least > -math.inf else 0)
-                # Most likely it only hands on the last child's result, which is noted already.
-                if not (has_scanned_inside and step.scans[-1][1:] == (tensor.dtype, peak)):
-                    step.scans.append((watched.index, tensor.dtype, peak))
-        # With no result, as after an exception, nothing vouches for the modules inside.
-        return not (is_first and self._riding)
+        result, watched = call.result, call.watched
+        tensor = values.dense(result) if type(result) is Tensor else None
+        tensors = self._floats_of(call) if tensor is None or not tensor.numel() else [tensor]
+        if not tensors:  # as after an exception. Then nothing vouches for the modules inside
+            return not self._riding
+        first = tensors[0]
+        least, greatest = values.extremes(first)
+        if not greatest < math.inf or any(map(values.is_bad, tensors[1:])):
+            return False
+        if least == -math.inf:
+            is_masker = watched in self._judge.maskers
+            return not call.may_have_overflowed_downwards(first, is_masker=is_masker)
+        self._latest, peak = weakref.ref(first), (first.dtype, max(greatest, -least))
+        # A parent most likely only hands on its last child's result, which is noted already.
+        if not (is_parent and step.scans and step.scans[-1][1:] == peak):
+            step.scans.append((watched.index, *peak))
+        return True
+
+    def _floats_of(self, call: Call) -> list[Tensor]:
+        """List the floats in a result, and name the first part of it that cannot be scanned."""
+        found = [
+            (x, values.dense(x.value)) for x in values.walk(call.result, "", self._states.seen)
+        ]
+        for each, tensor in found:
+            if tensor is None and values.may_hold_floats(each.value):
+                reason = f"{values.kind_of(each.value)} cannot be scanned"
+                self._tracer.coverage.add_gap(
+                    f"the result{each.name} of {call.watched.name}", reason
+                )
+                break
+        return [tensor for _, tensor in found if tensor is not None and tensor.numel()]
 
     def _examine(self, finished: list[Call]) -> None:
         if (step := self._step) is None or (entry := self._entry) is None:
             return
-        scanned = [self._plan[index] for index, *_ in step.scans]
+        clean = self._ran[:-1] if finished else self._ran
         scene = Scene(
             step,
             finished,
             [call for call, _ in self._running],
             self._states,
             self._following[1] if self._following else None,
-            {each.path for each in (*scanned, *(call.watched for call in finished))},
-            scanned[-1].name if scanned else None,
+            {each.path for each in (*self._ran, *(call.watched for call in finished))},
+            clean[-1].name if clean else None,
         )
         self._is_examining, self._step = True, None
         try:
@@ -338,6 +356,20 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _is_in_forward_of(model: nn.Module) -> bool:
+def _frames_of(module: nn.Module) -> list[CodeType]:
+    """List the methods of a module that this thread is in, innermost first."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(x.f_code.co_name == "forward" and x.f_locals.get("self") is model for x in frames)
+    methods = (frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",))
+    return [frame.f_code for frame in methods if frame.f_locals.get("self") is module]
+
+
+def _is_running(module: nn.Module, *, again: bool) -> bool:
+    return _frames_of(module).count(nn.Module._call_impl.__code__) > again
+
+
+def _running_method(model: nn.Module) -> str | None:
+    """Name the method that called a part. One from another file, as `generate` is, is no model."""
+    file = getattr(
+        getattr(inspect.unwrap(type(model).forward), "__code__", None), "co_filename", ""
+    )
+    return next((code.co_name for code in _frames_of(model) if code.co_filename == file), None)

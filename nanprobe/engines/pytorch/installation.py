@@ -1,5 +1,6 @@
 """Puts hooks on modules so that no copy of a module has them, and takes them off again."""
 
+import copy
 import functools
 from typing import Any
 
@@ -18,7 +19,7 @@ class Installation:
         self, module: nn.Module, before: Any = None, after: Any = None, *, call: Any = None
     ) -> None:
         """Add hooks `before` and `after` it, or else a `call` to be made in place of its own."""
-        self._module = module
+        self._module, self._is_removed = module, False
         self._handles: list[RemovableHandle] = []
         self._attributes: dict[str, Any] = {
             name: functools.partial(self._as_untraced, name)
@@ -32,6 +33,10 @@ class Installation:
                 module.register_forward_pre_hook(before, with_kwargs=True),
                 module.register_forward_hook(after, with_kwargs=True, always_call=True),
             ]
+        if not hasattr(type(module), "__prepare_scriptable__"):
+            self._attributes["__prepare_scriptable__"] = functools.partial(self._scriptable)
+        for each in self._attributes.values():
+            each.nanprobe_installation = self
         # Code that torch.compile made earlier does not check for new hooks. It does check for a
         # `forward` on the instance, and so is compiled again, this time with them.
         if torch._dynamo.utils.counters["stats"]["unique_graphs"] and "forward" not in vars(module):
@@ -41,6 +46,7 @@ class Installation:
         vars(module).update(self._attributes)
 
     def remove(self) -> None:
+        self._is_removed = True
         for handle in self._handles:
             handle.remove()
         self._take_out_of(vars(self._module))
@@ -49,8 +55,19 @@ class Installation:
         for name, added in self._attributes.items():
             if state.get(name) is added:
                 del state[name]
-                if name in self._hidden:
-                    state[name] = self._hidden[name]
+                if (hidden := self._under(name)) is not None:
+                    state[name] = hidden
+
+    def _under(self, name: str) -> Any:
+        """Give what an attribute hid, unless that was of another `attach` which has since ended."""
+        hidden = self._hidden.get(name)
+        owner = getattr(hidden, "nanprobe_installation", None)
+        return owner._under(name) if owner and owner._is_removed else hidden
+
+    def _scriptable(self) -> nn.Module:
+        twin = copy.copy(self._module)
+        vars(twin)["_modules"] = dict(twin._modules)  # since torch.jit.script replaces them in turn
+        return twin
 
     def _as_untraced(self, name: str, *args: Any) -> Any:
         module, ours = self._module, {handle.id for handle in self._handles}

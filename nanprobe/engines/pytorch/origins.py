@@ -60,7 +60,7 @@ class Made:
     result: Tensor
     position: int  # of that among the operation's results
     place: Place
-    is_mask: bool = False  # it made -Inf on purpose, or left memory unwritten
+    is_mask: bool = False  # it made a mask or a constant on purpose, or left memory unwritten
     masked_rows: Tensor | None = None  # flags an operand's rows in which the mask hides everything
 
 
@@ -168,7 +168,8 @@ class Origins(TorchDispatchMode):
                 return inherited[0]
             if given := next((each for each in inherited if isinstance(each, Given)), None):
                 return replace(given, is_mask=False)
-        is_mask = is_unwritten or (only_minus_inf and _has_mask_value(arguments))
+        is_constant = not any(isinstance(each, Tensor) for each in tree_leaves(arguments))
+        is_mask = is_unwritten or is_constant or (only_minus_inf and _has_mask_value(arguments))
         result = output.detach().clone()
         return Made(op, arguments, result, position, self.place(), is_mask, masked_rows)
 

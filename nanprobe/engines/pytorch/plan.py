@@ -12,6 +12,7 @@ from nanprobe.operations.dense import LINEAR, MODULE
 from nanprobe.operations.moe import MOE
 from nanprobe.operations.spec import Kind
 
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # which are never called
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 
 
@@ -38,8 +39,8 @@ def plan(model: nn.Module, level: str) -> list[Watched]:
     listed = {
         path
         for path, module in named.items()
-        if path and not _is_leaf(module)
-        if isinstance(named.get(path.rpartition(".")[0]), nn.ModuleList | nn.Sequential)
+        if path and not _is_leaf(module) and _takes_hooks(path, module)
+        if isinstance(named.get(path.rpartition(".")[0]), (*_CONTAINERS, nn.Sequential))
     }
     around_layers = {ancestor for path in listed for ancestor in ancestors(path)}
     layers = listed - around_layers
@@ -76,7 +77,7 @@ def ancestors(path: str) -> Iterator[str]:
 
 def _takes_hooks(path: str, module: nn.Module) -> bool:
     # A parametrization runs whenever its weight is read, also outside any forward.
-    is_skipped = isinstance(module, nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule)
+    is_skipped = isinstance(module, (*_CONTAINERS, torch.jit.ScriptModule))
     return not is_skipped and "parametrizations" not in path.split(".")
 
 

@@ -9,19 +9,24 @@ cannot read whole is not run at all.
 import contextlib
 import copy
 import inspect
+import linecache
+import random
 import re
 import types
 import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.distributions import Distribution
 from torch.utils._pytree import tree_leaves
 
 from nanprobe.engines.pytorch import values
+from nanprobe.engines.pytorch.calls import Call
 from nanprobe.engines.pytorch.origins import Made, Origin, Origins, Place
+from nanprobe.engines.pytorch.state import Earlier
 
 _MOST_MODULES = 128  # reading more would take Dynamo minutes
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -48,19 +53,15 @@ class _Answer(nn.Module):
 
 
 def rerun(
-    module: nn.Module,
-    args: Any,
-    kwargs: Any,
-    spoilt: Container[values.Memory],
-    inner_calls: Sequence[tuple[nn.Module, Any]],
+    call: Call, earlier: Earlier, inner_calls: Sequence[tuple[nn.Module, Any]]
 ) -> Origin | None:
     """Find the origin of what is bad in a call's result. Give None if nothing is bad this time.
 
-    `spoilt` is the memory of state that the first run made bad. Its bad values are taken as 0.
     If a child cannot be read, such as a loop over experts, the children's results stand for them.
     """
+    module = call.watched.module
     try:
-        origin, first = _read_and_run(module, args, kwargs, spoilt)
+        origin, first = _read_and_run(module, call, earlier)
     except CannotRerunError:
         answers = {
             name: _Answer(results[0])
@@ -71,40 +72,53 @@ def rerun(
             raise
         alone = copy.copy(module)
         vars(alone)["_modules"] = {**module._modules, **answers}
-        origin, first = _read_and_run(alone, args, kwargs, spoilt)
+        origin, first = _read_and_run(alone, call, earlier)
         origin = first or origin  # since a later child's result is bad whatever it is given
     if isinstance(origin, Made) and not origin.place.file:
-        # Dynamo keeps no frames of torch's own modules, so the method's first line has to do.
-        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-        frames = [(code.co_filename, code.co_firstlineno)] if code else []
+        frames = _forward_of(module)
         return replace(origin, place=Place.of(frames, origin.place.modules))
     return origin
 
 
+def _forward_of(module: nn.Module) -> list[tuple[str, int]]:
+    """Stand in for the frames of torch's own modules, which Dynamo drops. Most have one line."""
+    if not (code := getattr(inspect.unwrap(type(module).forward), "__code__", None)):
+        return []
+    file, start = code.co_filename, code.co_firstlineno
+    first = min((line for *_, line in code.co_lines() if line and line > start), default=start)
+    return [(file, first if linecache.getline(file, first).split()[:1] == ["return"] else start)]
+
+
 def _read_and_run(
-    module: nn.Module, args: Any, kwargs: Any, spoilt: Container[values.Memory]
+    module: nn.Module, call: Call, earlier: Earlier
 ) -> tuple[Origin | None, Made | None]:
     """Give the origin of the result's bad values, and the first operation that made any."""
     if sum(1 for _ in module.modules()) > _MOST_MODULES:
         raise CannotRerunError("the module is too large")
 
     def backend(graph: fx.GraphModule, _: Any) -> Callable[..., None]:
-        return lambda *inputs: _run(graph, inputs, spoilt)
+        direct = {values.memory_of(x.value) for _, x in call.arguments() if not x.is_in_object}
+        return lambda *inputs: _run(graph, inputs, earlier, direct - earlier.keys())
 
     # Dynamo keeps what it compiles on the code object, so a new one leaves nothing behind.
-    call = types.FunctionType(_call.__code__.replace(), globals())
+    fresh = types.FunctionType(_call.__code__.replace(), globals())
+    # Dynamo turns this check off for the whole process, and itself draws Python's random numbers.
+    validates, chance = Distribution._validate_args, random.getstate()
     try:
         # Dynamo puts these calls off until after the graph, and so they are never made.
         put_off = torch._dynamo.config.patch(reorderable_logging_functions={print, warnings.warn})
         with put_off, torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            compiled = torch.compile(call, backend=backend, fullgraph=True, dynamic=False)
-            compiled(module, args, kwargs, torch.zeros((), device="cpu"))
+            compiled = torch.compile(fresh, backend=backend, fullgraph=True, dynamic=False)
+            compiled(module, call.args, call.kwargs, torch.zeros((), device="cpu"))
     except _FinishedError as finished:
         return finished.origins
     except CannotRerunError:
         raise
     except Exception as error:
         raise CannotRerunError("its Python cannot be told apart from its side effects") from error
+    finally:
+        Distribution.set_default_validate_args(validates)
+        random.setstate(chance)
     raise CannotRerunError("torch.compile is turned off")
 
 
@@ -118,9 +132,9 @@ def _call(module: nn.Module, args: Any, kwargs: Any, zero: Tensor) -> Any:
 class _GraphOrigins(Origins):
     node: fx.Node
 
-    def __init__(self, weights: set[values.Memory]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._weights = weights
+        self.guarded: dict[values.Memory, str] = {}  # what no operation may write to
 
     def place(self) -> Place:
         frames = _FRAME.findall(self.node.meta.get("stack_trace") or "")
@@ -142,29 +156,40 @@ class _GraphOrigins(Origins):
             (given | (kwargs or {})).get(x.name) for x in func._schema.arguments if x.is_write
         ]
         for target in tree_leaves(targets):
-            if isinstance(target, Tensor) and values.memory_of(target) in self._weights:
-                raise CannotRerunError("it changes its own parameters")
+            if isinstance(target, Tensor) and values.memory_of(target) in self.guarded:
+                raise CannotRerunError(f"it overwrites {self.guarded[values.memory_of(target)]}")
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-def _run(graph: fx.GraphModule, inputs: tuple[Any, ...], spoilt: Container[values.Memory]) -> None:
+def _run(
+    graph: fx.GraphModule, inputs: tuple[Any, ...], earlier: Earlier, direct: set[values.Memory]
+) -> None:
+    """Run the graph on copies. `direct` is the memory of the call's own tensor arguments."""
     for node in graph.graph.nodes:
         if node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator):
             raise CannotRerunError(f"it calls {node.target}, which may have side effects")
     tensors = [each for each in inputs if isinstance(each, Tensor)]
     if any(each.is_floating_point() and values.dense(each) is None for each in tensors):
         raise CannotRerunError("it works on a tensor that cannot be scanned")
-    # Parameters may be too large to copy, so they are only guarded.
-    origins = _GraphOrigins({values.memory_of(x) for x in tensors if isinstance(x, nn.Parameter)})
+    origins = _GraphOrigins()
 
     def copied(value: Any) -> Any:
-        if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
+        if not isinstance(value, Tensor):
+            return value
+        if isinstance(value, nn.Parameter):  # it may be too large to copy
+            origins.guarded[values.memory_of(value)] = "its own parameters"
             return value
         twin = value.clone()
-        if (original := values.dense(value)) is not None and original.numel():
-            if values.memory_of(original) in spoilt:
+        if (original := values.dense(value)) is None or not original.numel():
+            return twin
+        if (memory := values.memory_of(original)) in earlier:
+            was = earlier[memory]  # without that, the first run's damage is at least taken out
+            if was is None or was.shape != twin.shape:
                 return twin.nan_to_num_(0, 0, 0)
-            origins.stand_in(twin, original)
+            return twin.copy_(was)
+        if memory in direct:  # if the graph writes to it, then so did the first run
+            origins.guarded[values.memory_of(twin)] = "its own input"
+        origins.stand_in(twin, original)
         return twin
 
     class Interpreter(fx.Interpreter):

@@ -7,7 +7,7 @@ from torch import Tensor
 from nanprobe.engines.pytorch.calls import Call
 from nanprobe.engines.pytorch.origins import Made, Origins
 from nanprobe.engines.pytorch.plan import Watched
-from nanprobe.engines.pytorch.state import Copy, States
+from nanprobe.engines.pytorch.state import States
 from nanprobe.engines.pytorch.values import Found
 from nanprobe.engines.pytorch.weights import Weight
 from nanprobe.operations.common.diagnosis import Finding
@@ -27,7 +27,10 @@ class Scene:
 
 @dataclass(frozen=True)
 class Trail:
-    """The first bad tensor, the call that returned or was given it, and the calls around that."""
+    """The first bad tensor, the call that returned or was given it, and the calls around that.
+
+    Each has the arguments that it was called with, whatever it has done to them since.
+    """
 
     bad: Tensor
     calls: list[Call]  # innermost first
@@ -35,10 +38,6 @@ class Trail:
     @property
     def first(self) -> Call:
         return self.calls[0]
-
-    @property
-    def state_before(self) -> Copy:
-        return next((each.state_before for each in self.calls if each.state_before), [])
 
 
 @dataclass(frozen=True)

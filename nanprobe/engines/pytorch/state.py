@@ -6,9 +6,11 @@ scan beforehand can tell whether a bad value was already there.
 """
 
 import contextlib
+import operator
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from copy import copy as shallow_copy
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,7 +21,10 @@ Holder = Any  # a list, a dictionary, or an object's __dict__
 Copy = list[tuple[list[Holder], list[Holder]]]  # for each argument, its holders and their copies
 _IMMUTABLE = frozenset({Tensor, nn.Parameter, type(None), bool, int, float, str, tuple})
 _NO_STATE = (Tensor, nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
+# By its memory, each tensor that came finite into a step. If it is small, also what it held then.
+Earlier = dict[values.Memory, Tensor | None]
 _DEPTH = 6
+_SMALL_BYTES = 1 << 20
 
 
 class _Held(NamedTuple):
@@ -30,6 +35,7 @@ class _Held(NamedTuple):
     key: Any
     tensor: weakref.ref[Tensor]
     is_finite: bool | None  # None if it was not scanned
+    copy: Tensor | None
 
 
 class States:
@@ -40,6 +46,7 @@ class States:
         self.were_bad = False  # some that was scanned in this step
         self._scans_all = scans_all
         self._held: list[_Held] = []
+        self._visited: set[int] = set()
         self._replaced: set[str] = set()  # attributes such as `keys`, which then need no scan
 
     def copy(self, arguments: Iterable[Any]) -> Copy:
@@ -49,6 +56,7 @@ class States:
                 continue
             if (known := self.seen.get(id(value))) is None:
                 known = self.seen[id(value)] = value, []
+                self._visited.clear()
                 self._look_into([value], "", known[1], 0)
             copy.append((known[1], [holder.copy() for holder in known[1]]))
         return copy
@@ -57,23 +65,33 @@ class States:
         for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
             name = key if type(key) is str else attribute
             if type(item) is Tensor:
-                is_finite = None
+                is_finite = copy = None
                 if name not in self._replaced and (tensor := values.dense(item)) is not None:
                     is_finite = not tensor.numel() or values.is_finite(tensor)
+                    copy = small_copy(tensor)
                     self.were_bad |= not is_finite
-                self._held.append(_Held(name, holder, key, weakref.ref(item), is_finite))
+                self._held.append(_Held(name, holder, key, weakref.ref(item), is_finite, copy))
             elif type(item) is tuple and depth and depth < _DEPTH:
                 self._look_into(item, name, holders, depth + 1)
             elif type(item) not in _IMMUTABLE and depth < _DEPTH:
                 inner = item if type(item) in (list, dict) else getattr(item, "__dict__", None)
                 if type(inner) in (list, dict) and not isinstance(item, _NO_STATE):
+                    if id(inner) in self._visited:
+                        continue
+                    self._visited.add(id(inner))
                     holders.append(inner)
                     self._look_into(inner, name, holders, depth + 1)
 
-    def memory(self, *, is_finite: bool) -> set[values.Memory]:
-        """Give that of the tensors which came finite into this step, or else of the others."""
-        chosen = (x.tensor() for x in self._held if bool(x.is_finite) == is_finite)
-        return {values.memory_of(x) for x in map(values.dense, chosen) if x is not None}
+    def earlier(self) -> Earlier:
+        return {memory: each.copy for memory, each in self._alive() if each.is_finite}
+
+    def unproven(self) -> set[values.Memory]:
+        """Give the memory of the tensors that came into this step, and may have been bad then."""
+        return {memory for memory, each in self._alive() if not each.is_finite}
+
+    def _alive(self) -> list[tuple[values.Memory, _Held]]:
+        tensors = ((values.dense(each.tensor()), each) for each in self._held)
+        return [(values.memory_of(tensor), each) for tensor, each in tensors if tensor is not None]
 
     def end_step(self) -> None:
         for each in () if self._scans_all else self._held:
@@ -83,19 +101,31 @@ class States:
         self.seen, self._held, self.were_bad = {}, [], False
 
 
-@contextlib.contextmanager
-def rolled_back(copy: Copy) -> Iterator[None]:
-    """Put the state back as it was, for the length of the block."""
-    pairs = [pair for holders, copies in copy for pair in zip(holders, copies, strict=True)]
-    now = [(holder, holder.copy()) for holder, _ in pairs]
-    try:
-        _fill(pairs)
-        yield
-    finally:
-        _fill(now)
+def small_copy(tensor: Tensor) -> Tensor | None:
+    return tensor.detach().clone() if tensor.nbytes <= _SMALL_BYTES else None
 
 
-def _fill(pairs: list[tuple[Holder, Holder]]) -> None:
-    for holder, contents in pairs:
-        holder.clear()
-        (holder.update if isinstance(holder, dict) else holder.extend)(contents)
+def rewound(value: Any, copy: Copy) -> Any:
+    """Rebuild an argument as it was. Nothing is changed, and whatever still is so is shared."""
+    before = {
+        id(x): was for holders, copies in copy for x, was in zip(holders, copies, strict=True)
+    }
+
+    def rebuild(item: Any) -> Any:
+        holder: Any = item if type(item) in (tuple, list, dict) else getattr(item, "__dict__", None)
+        if type(item) is not tuple and id(holder) not in before:
+            return item
+        was = before.pop(id(holder), holder)  # once, since it may refer to itself
+        keys = [*was] if isinstance(was, dict) else range(len(was))
+        parts = [rebuild(was[key]) for key in keys]
+        now = [*holder.values()] if isinstance(holder, dict) else holder
+        if len(parts) == len(now) and all(map(operator.is_, parts, now)):
+            return item
+        contents = dict(zip(keys, parts, strict=True)) if isinstance(was, dict) else parts
+        if holder is item:
+            return tuple(parts) if isinstance(item, tuple) else contents
+        twin = shallow_copy(item)
+        twin.__dict__ = contents
+        return twin
+
+    return rebuild(value)

@@ -3,7 +3,7 @@
 import math
 import numbers
 import types
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nanprobe.numerics.formats import FLOATS
 
-_DEPTH = 8
+_MOST_OBJECTS = 2048  # that are looked into, since a result may refer to half the process
 _ORDINARY = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FOLLOW_NO_FURTHER = (
     *(type(None), str, bytes, numbers.Integral, Enum, range, slice, torch.dtype, torch.device),
@@ -29,32 +29,38 @@ class Found(NamedTuple):
     is_in_object: bool  # and not just in tuples, lists and mappings
 
 
-def walk(
-    value: Any, name: str, skip: Container[int] = (), *, is_in_object: bool = False, depth: int = 0
-) -> Iterator[Found]:
-    """Yield all that may hold a float. Objects whose id is in `skip` are left out."""
-    if isinstance(value, _FOLLOW_NO_FURTHER) or id(value) in skip:
-        return
-    if isinstance(value, float | complex | np.ndarray | np.number):
-        if (array := np.array(value)).dtype.kind in "fc":
-            yield Found(name, torch.from_numpy(array), is_in_object)
-        return
-    parts: Any = None
-    if isinstance(value, Tensor) or depth == _DEPTH:
-        pass
-    elif isinstance(value, Mapping):
-        parts = ((f"[{key!r}]", item) for key, item in value.items())
-    elif isinstance(value, tuple | list | set | frozenset):
-        parts = ((f"[{at}]", item) for at, item in enumerate(value))
-    elif (fields := _attributes(value)) is not None:
-        parts, is_in_object = ((f".{key}", item) for key, item in fields.items()), True
-    if parts is None:
-        yield Found(name, value, is_in_object)
-        return
-    for step, item in parts:
-        # An object's plain numbers are its settings, such as a bound of infinity.
-        if not (is_in_object and isinstance(item, float) and math.isinf(item)):
-            yield from walk(item, name + step, skip, is_in_object=is_in_object, depth=depth + 1)
+def walk(value: Any, name: str, skip: Container[int] = ()) -> Iterator[Found]:
+    """Yield all that may hold a bad float, in order. Objects whose id is in `skip` are left out."""
+    stack = [Found(name, value, is_in_object=False)] if _may_matter(value) else []
+    visited: dict[int, object] = {}  # each is held, so that its id stays its own
+    while stack:
+        name, value, is_in_object = found = stack.pop()
+        if isinstance(value, Tensor):
+            yield found
+        elif isinstance(value, float | complex | np.ndarray | np.number):
+            # An object's plain infinity is one of its settings, such as a bound.
+            is_setting = is_in_object and isinstance(value, float) and math.isinf(value)
+            if (array := np.array(value)).dtype.kind in "fc" and not is_setting:
+                yield found._replace(value=torch.from_numpy(array))
+        elif id(value) not in skip and id(value) not in visited:
+            visited[id(value)] = value
+            items: Iterable[tuple[Any, Any]]
+            if isinstance(value, Mapping | tuple | list | set | frozenset):
+                items = value.items() if isinstance(value, Mapping) else enumerate(value)
+                step = "[{!r}]"
+            elif (fields := _attributes(value)) is not None and len(visited) <= _MOST_OBJECTS:
+                items, step, is_in_object = fields.items(), ".{}", True
+            else:
+                yield found
+                continue
+            parts = [(name + step.format(key), x) for key, x in items if _may_matter(x)]
+            stack += [Found(*each, is_in_object) for each in reversed(parts)]
+
+
+def _may_matter(value: Any) -> bool:
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    return not isinstance(value, _FOLLOW_NO_FURTHER)
 
 
 def _attributes(value: object) -> dict[str, Any] | None:

@@ -21,10 +21,14 @@ class Victims:
         self._weights = weights
         # These three are about the bad steps since the last healthy one.
         self._entry: Watched | None = None  # the module that was called in the latest
-        self._damage: set[tuple[torch.Size, int]] = set()  # of what they returned
+        self._damage: set[tuple[torch.Size, int]] = set()  # of what they left
         self._faults: set[tuple[Watched, Cause | None]] = set()
         self._blamed: set[str] = set()  # weights
         self._spoilt: set[str] = set()  # buffers that a bad step wrote to, as a batch norm does
+
+    @property
+    def is_after_a_fault(self) -> bool:
+        return self._entry is not None
 
     def is_victim(self, verdict: Verdict, entry: Watched) -> bool:
         cause = verdict.finding.cause if verdict.finding else None
@@ -34,16 +38,17 @@ class Victims:
         fault = verdict.call.watched, cause
         if verdict.given and self._entry and fault not in self._faults:
             damage = _damage_of(verdict.given.value)
-            if cause is Cause.CACHE or entry is not self._entry or damage & self._damage:
+            if damage & self._damage or (cause is Cause.BAD_INPUT and entry is not self._entry):
                 self._damage |= damage
                 return True
         self._faults.add(fault)
         return False
 
-    def end_bad_step(self, entry: Watched, result: Any) -> None:
+    def end_bad_step(self, entry: Watched, left: Any) -> None:
+        """Note the damage in what a bad step left: its result, and the state that it was given."""
         self._entry = entry
-        for found in values.floats_in(result):
-            if not found.is_in_object and values.is_bad(found.value):
+        for found in values.floats_in(left):
+            if not values.is_finite(found.value):
                 self._damage |= _damage_of(found.value)
         self._spoilt = {each.name for each in self._weights.gone_bad("buffer")} - self._blamed
 

@@ -1,6 +1,7 @@
 """`nanprobe.attach` on plain torch models."""
 
 import math
+import re
 import threading
 from dataclasses import make_dataclass
 
@@ -46,7 +47,7 @@ def test_a_linear_overflow_is_shown_in_a_wider_dtype(tmp_path):
     [incident] = trace(tmp_path, model, torch.full((2, 8), 100.0).half())
     assert verdicts([incident]) == [("0", "overflow")]
     assert "reaches 240,000" in evidence(incident)
-    assert "torch/nn/modules/linear.py" in evidence(incident)
+    assert re.search(r"torch/nn/modules/linear.py:\d+: return F.linear", evidence(incident))
     assert "overflow" in cli_json("replay", tmp_path)["conclusion"]
 
 
@@ -68,7 +69,8 @@ def test_a_residual_that_overflows_in_code_that_cannot_be_run_again(tmp_path, fa
     model.blocks = nn.ModuleList(Apply(torch.clone) for _ in range(10))
     [incident] = trace(tmp_path, model, torch.full((1, 4), 1.5).half())
     assert incident["cause"] == cause
-    assert ("grew 4-fold to 24576" in evidence(incident)) == (cause == "overflow")
+    assert incident["origin"]["site"] == ("Apply" if cause == "overflow" else "blocks.1")
+    assert ("between blocks.7 and blocks.8" in evidence(incident)) == (cause == "overflow")
 
 
 def test_a_bad_weight_is_named(tmp_path):

@@ -170,6 +170,16 @@ def test_a_bad_value_in_the_cache_or_state_that_was_passed_in(tmp_path, kind, le
     assert (affected(incident), "cache.layers[1]." in evidence(incident)) == (["1"], True)
 
 
+def test_a_static_caches_length_is_counted(tmp_path):
+    model = build()
+    cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+    with torch.no_grad(), nanprobe.attach(model, tmp_path):
+        model(PADDED["input_ids"], cache=cache)
+        model.model.norm.weight.data[0] = math.nan
+        model(torch.tensor([[3], [4]]), cache=cache)
+    assert cli_json("show", tmp_path)["batch"]["requests"][0]["kv_len"] == 6
+
+
 def test_a_bad_buffer_that_no_checkpoint_holds(tmp_path):
     model = build()
     model.model.rotary_emb.inv_freq[2] = math.nan

@@ -47,7 +47,10 @@ def test_a_model_under_vmap_runs_and_is_listed(tmp_path, caplog):
     model = nn.Linear(4, 4)
     with nanprobe.attach(model, tmp_path):
         assert torch.vmap(model)(torch.ones(2, 3, 4)).shape == (2, 3, 4)
-    assert ("not watching the result" in caplog.text, "failed" in caplog.text) == (True, False)
+    assert ("not watching forwards under torch.func" in caplog.text, "failed" in caplog.text) == (
+        True,
+        False,
+    )
 
 
 def stack():
@@ -93,6 +96,54 @@ def test_a_direct_call_of_forward(tmp_path):
     [incident] = cli_json("list", tmp_path)
     assert verdicts([incident]) == [("layers.0.1", "computed")]
     assert [each["site"] for each in incident["unwatched"]] == ["the code of Apply.forward"]
+
+
+def test_another_method_that_calls_the_models_parts_is_listed(tmp_path, caplog):
+    class Coder(nn.Sequential):
+        def forward(self, x):
+            return x
+
+        def encode(self, x):
+            return self[0](x) * torch.nan
+
+    model = Coder(nn.Linear(4, 4))
+    with nanprobe.attach(model, tmp_path):
+        model.encode(torch.ones(2, 4))
+    assert "not watching the code of Coder.encode" in caplog.text
+
+
+def test_a_model_that_calls_itself(tmp_path):
+    model = Apply(lambda x: x if len(x) == 1 else (model(x[1:]) - len(x) + 1).sqrt())
+    [incident] = trace(tmp_path, model, torch.ones(3, 4), level="deep")
+    assert (incident["step"], incident["cause"]) == (1, "computed")
+
+
+def test_layers_that_are_dictionaries_of_blocks(tmp_path):
+    model = Apply(lambda x: model.layers[0]["block"](x).tanh())
+    block = nn.Sequential(nn.Identity(), Apply(lambda x: x * 6e4))
+    model.layers = nn.ModuleList([nn.ModuleDict({"block": block})])
+    found = trace(tmp_path, model, torch.full((1, 4), 9.0).half())
+    assert verdicts(found) == [("layers.0.block.1", "overflow")]
+
+
+def test_a_module_that_made_a_mask_can_still_overflow(tmp_path, caplog):
+    model = nn.Sequential(Apply(lambda x: (x * -4).masked_fill(x == 0, -torch.inf)), nn.Identity())
+    given = [torch.tensor([[value, 1]]).half() for value in (0.0, 0.0, 3e4)]
+    [incident] = trace(tmp_path, model, *given)
+    assert (verdicts([incident]), incident["step"]) == ([("0", "overflow")], 3)
+    assert "not watching" not in caplog.text
+
+
+def test_a_result_that_refers_to_itself(tmp_path, caplog):
+    def linked(x):
+        nodes = [types.SimpleNamespace() for _ in range(40)]
+        for each in nodes:
+            each.others = nodes
+        nodes[-1].y = x / x
+        return nodes[0]
+
+    assert len(trace(tmp_path, Apply(linked), torch.ones(1), torch.zeros(1), level="deep")) == 1
+    assert "not watching" not in caplog.text
 
 
 def test_a_block_in_which_no_hook_ran_says_so(tmp_path, caplog):

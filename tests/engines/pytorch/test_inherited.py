@@ -52,7 +52,48 @@ def test_state_that_the_call_spoilt_itself_is_no_cache_fault(tmp_path):
     state, model = types.SimpleNamespace(h=torch.full((2, 4), 9.0).half(), gain=6e4), Apply(recur)
     with nanprobe.attach(model, tmp_path):
         model(torch.ones(2, 4).half(), state)
-    assert cli_json("show", tmp_path)["cause"] != "cache"
+    incident = cli_json("show", tmp_path)
+    assert (incident["cause"], "aten.mul_" in evidence(incident)) == ("overflow", True)
+
+
+class Keeper(nn.Module):
+    """It keeps its own state, in one of three ways."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.past = way, [torch.ones(2, 4).half()]
+        self.register_buffer("h", torch.ones(2, 4).half())
+
+    def forward(self, x):
+        if self.way == "list":
+            self.past[0] = self.past[0] * x
+            return self.past[0] + 1
+        self.h = self.h.mul_(x) if self.way == "in_place" else self.h * x
+        return self.h + 1
+
+
+@pytest.mark.parametrize("way", ["in_place", "replaced", "list"])
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_a_modules_own_state_overflows_or_was_bad_before(tmp_path, way, is_planted):
+    model, x = Keeper(way), torch.full((2, 4), 300.0).half()
+    with nanprobe.attach(model, tmp_path):
+        model(x)
+        if is_planted:
+            (model.past[0] if way == "list" else model.h)[0] = math.nan
+        for _ in range(3):
+            model(x)
+    assert verdicts(cli_json("list", tmp_path)) == [
+        ("Keeper", "cache" if is_planted else "overflow")
+    ]
+
+
+def test_another_bad_cache_straight_after_a_fault_is_no_victim(tmp_path):
+    model = Apply(lambda x, state: recur(x.sqrt(), state))
+    with nanprobe.attach(model, tmp_path, "deep"):
+        model(-torch.ones(2, 4), types.SimpleNamespace(h=torch.ones(2, 4), gain=1))
+        other = poison(math.nan)(torch.ones(2, 4))
+        model(torch.ones(2, 4), types.SimpleNamespace(h=other, gain=1))
+    assert [each["cause"] for each in cli_json("list", tmp_path)] == ["computed", "cache"]
 
 
 def test_an_lstms_state_is_a_state_and_its_input_is_not(tmp_path):

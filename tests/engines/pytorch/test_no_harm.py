@@ -54,6 +54,21 @@ def test_a_copy_has_nothing_of_nanprobes(tmp_path, clone):
     assert contents(model) == original
 
 
+def test_two_tracers_may_close_in_either_order(tmp_path):
+    original = contents(model := make())
+    for tracer in [nanprobe.attach(model, tmp_path) for _ in range(2)]:
+        tracer.close()
+    assert contents(model) == original
+
+
+def test_a_model_can_be_scripted_and_is_still_watched(tmp_path):
+    model, x = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), torch.ones(2, 4)
+    with nanprobe.attach(model, tmp_path) as tracer:
+        assert torch.equal(torch.jit.script(model)(x), model(x))
+        model(x * math.nan)
+    assert len(tracer.incidents) == 1
+
+
 def test_a_pickle_has_the_same_bytes(tmp_path):
     model = make()
     expected = pickle.dumps(model)

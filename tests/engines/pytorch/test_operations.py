@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import math
+import random
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Distribution
 
 import nanprobe
 from nanprobe.incident.snapshot_file import read_snapshot, write_snapshot
@@ -58,7 +60,7 @@ def test_a_fully_masked_row_in_float32(tmp_path, level):
 
 @LEVELS
 def test_a_nan_that_is_thrown_away_is_not_the_origin(tmp_path, level):
-    model = Apply(lambda x: torch.where(x > 0, x.sqrt(), 1) / (x - x))
+    model = Apply(lambda x: torch.where(x > 0, math.nan, x.sqrt().nan_to_num() / (x - x)))
     [incident] = trace(tmp_path, model, -torch.ones(2, 4), level=level)
     assert "aten.div" in evidence(incident)
 
@@ -146,18 +148,22 @@ class Busy(nn.Module):
         self.count += 1
         seen.append(x)
         self.log("called")
-        return F.dropout(self.norm(x.add_(0)), 0.1).abs().neg().sub(1).sqrt()
+        return F.dropout(self.norm(x * random.random()), 0.1).abs().neg().sub(1).sqrt()
 
 
 @pytest.mark.parametrize("way", ["list", "print", "write"])
-def test_no_side_effect_is_repeated(tmp_path, capsys, way):
+def test_no_side_effect_is_repeated(tmp_path, capsys, monkeypatch, way):
+    monkeypatch.setattr(Distribution, "_validate_args", True)
+
     def run(context):
         lines, seen = [], []
         model = Busy({"list": lines.append, "print": print, "write": sys.stdout.write}[way])
         torch.manual_seed(1)
+        random.seed(1)
         with context(model):
             model(torch.randn(3, 4), seen)
-        effects = model.calls, len(seen), lines, capsys.readouterr().out, torch.rand(1).item()
+        effects = model.calls, len(seen), lines, capsys.readouterr().out
+        effects += torch.rand(1).item(), random.random(), Distribution._validate_args
         return effects, [each.tolist() for each in model.buffers()]
 
     assert run(lambda model: nanprobe.attach(model, tmp_path)) == run(lambda _: torch.enable_grad())
@@ -171,6 +177,13 @@ def test_a_module_that_cannot_be_run_again_is_followed_from_then_on(tmp_path):
     assert "a second failure will name" in evidence(first)
     assert first["links"] == [{"relation": "explained_by", "incident": second["id"]}]
     assert ("aten.sqrt" in evidence(second), second["repeats"]["count"]) == (True, 1)
+
+
+def test_a_call_that_overwrote_its_input_is_not_run_again_on_that(tmp_path):
+    model = Apply(lambda x: x.add_(3.5e4) * 2)
+    [incident] = trace(tmp_path, model, torch.ones(2, 4).half())
+    assert "it overwrites its own input" in evidence(incident)
+    assert "aten.add" not in evidence(incident)
 
 
 def test_nothing_is_run_again_when_torch_compile_is_off(tmp_path):

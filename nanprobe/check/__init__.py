@@ -1,31 +1,31 @@
 """Says whether a reply or a log shows a numerical fault, in one pass and bounded memory."""
 
+import contextlib
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from typing import BinaryIO
 
-from nanprobe.check import messages
 from nanprobe.check.lines import read_lines
-from nanprobe.check.reader import Reader
+from nanprobe.check.messages import Messages
+from nanprobe.check.reader import HEADER, Reader
 from nanprobe.check.reply import Reply
-from nanprobe.check.request_ids import Match, RequestIndex, is_generated
+from nanprobe.check.request_ids import ID_IN_TEXT, Match, RequestIndex, is_generated
 from nanprobe.check.symptoms import Sign, Symptom, Tally, Verdict
 from nanprobe.incident.ranks import Event
 
-
-@dataclass
-class Finding:
-    """An incident that the file names, with the requests that tie the two."""
-
-    event: Event
-    matches: dict[str, Match] = field(default_factory=dict)  # by the engine's request id
+_INCIDENT = re.compile(r"\d{8}T\d{6}Z-step\d{1,20}-rank\d{1,6}-[0-9a-f]{1,32}")
+_TIMED_REPLIES = 16
+Findings = dict[Event, dict[str, Match]]  # each one's requests, by the engine's id
 
 
 @dataclass(frozen=True)
 class Checked:
     symptoms: list[Symptom]
-    findings: list[Finding]
+    findings: Findings
     has_stray_think_tag: bool
+    nearby: list[Event]  # they struck at the time of a bad reply that no incident names
 
     @property
     def numerical(self) -> Verdict:
@@ -34,53 +34,58 @@ class Checked:
 
 def check(file: BinaryIO, name: str, events: Iterable[Event]) -> Checked:
     """Read a file and judge it. `name` stands for the file in error messages."""
-    case = _Case(RequestIndex(events))
+    case = _Case(index := RequestIndex(events))
     reader = Reader(case.take_reply, case.take_message)
+    start = ""
     for line in read_lines(file, name):
         reader.feed(line)
+        start = (start + line.text.strip())[:1024]
     reader.close()
-    return Checked(case.tally.symptoms, list(case.findings.values()), case.has_stray_think_tag)
+    case.take_ids([start], 1)  # a file may be just an id, of any form
+    nearby = list(dict.fromkeys(event for each in case.unmatched for event in index.near(each)))
+    return Checked(case.tally.symptoms, case.findings, case.has_stray_think_tag, nearby)
 
 
 class _Case:
     def __init__(self, index: RequestIndex) -> None:
         self.tally = Tally()
-        self.findings: dict[str, Finding] = {}
+        self.findings: Findings = {}
+        self.unmatched: list[Reply] = []
         self.has_stray_think_tag = False
-        self._index = index
+        self._index, self._messages = index, Messages()
+        self._time: float | None = None  # of the latest HTTP response
 
-    def take_reply(self, reply: Reply) -> None:
-        signs = reply.signs()
-        self.has_stray_think_tag |= reply.has_stray_think_tag
-        if reply.id and (matches := self._index.for_reply(reply.id, reply.choices)):
-            is_new = self._note(matches)
-            # The target model verifies a draft's tokens, so a draft's fault spoils no reply.
-            spoils = any(each.event.origin.record.origin.model == "target" for each in matches)
-            if is_new and spoils and is_generated(reply.id):
-                signs.append(Sign("incident", "yes", "An incident hit this reply."))
-            elif is_new and spoils:
-                signs.append(Sign("incident", "possible", "An incident hit a reply with this id."))
+    def take_reply(self, reply: Reply, shown: Iterable[Sign] = ()) -> None:
+        signs = [*reply.signs(), *shown]
+        self.has_stray_think_tag |= reply.answer.first_think_tag == "/"
+        reply.time = reply.time or self._time
+        # Every offline run has a request 0, so that number casts no doubt on a sound text.
+        is_cleared = (reply.id or "").isdecimal() and reply.has_text and not signs
+        matches = [] if is_cleared else self._index.for_reply(reply)
+        if signs and reply.time and not matches and len(self.unmatched) < _TIMED_REPLIES:
+            self.unmatched.append(reply)
+        new = [each for each in matches if each.request.id not in self.findings.get(each.event, ())]
+        for match in new:
+            self.findings.setdefault(match.event, {}).setdefault(match.request.id, match)
+        # The target model verifies a draft's tokens, so a draft's fault spoils no reply.
+        if any(each.event.origin.record.origin.model == "target" for each in new):
+            verdict: Verdict = "yes" if is_generated(reply.id) else "possible"
+            signs.append(Sign("incident", verdict, "An incident hit a request with this id."))
         for sign in signs:
             self.tally.add(sign, reply.line, reply.id)
 
-    def take_message(self, text: str, line: str, number: int, header_id: str | None) -> None:
-        for sign in messages.signs_in_message(text):
-            self.tally.add(sign, number, header_id)
-            if header_id:
-                self._note(self._index.for_header(header_id))
-            for request_id in messages.requests_named_in(line):
-                self._note(self._index.for_reply(request_id))
-            if event := self._index.event(messages.incident_named_in(line) or ""):
-                self._finding(event)
+    def take_message(self, text: str, line: str, number: int) -> None:
+        if header := HEADER.match(line):
+            self.take_ids([header["id"]] if header["id"] else [], number)
+            with contextlib.suppress(ValueError, OverflowError):
+                self._time = parsedate_to_datetime(header["date"]).timestamp()
+        if signs := list(self._messages.signs(text, line)):
+            self.take_reply(Reply(None, number), signs)
+            if (name := _INCIDENT.search(line)) and name[0] in self._index.incidents:
+                self.findings.setdefault(self._index.incidents[name[0]], {})
+        if self._index.incidents:
+            self.take_ids(ID_IN_TEXT.findall(line if signs else text), number)
 
-    def _note(self, matches: list[Match]) -> bool:
-        """Remember these matches, and return whether any of them is new."""
-        is_new = False
-        for match in matches:
-            known = self._finding(match.event).matches
-            is_new |= match.request.id not in known
-            known[match.request.id] = match
-        return is_new
-
-    def _finding(self, event: Event) -> Finding:
-        return self.findings.setdefault(event.origin.record.id, Finding(event))
+    def take_ids(self, ids: list[str], number: int) -> None:
+        for name in (name for each in ids for name in self._index.known_as(each)):
+            self.take_reply(Reply(name, number))

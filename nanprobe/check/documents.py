@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nanprobe.check.keys import FRAGMENT_KEYS
+from nanprobe.check.keys import FRAGMENT_KEYS, NOT_GENERATED, POOLED
 
 _OPENER = re.compile(
     r"""(?P<object>\{(?=\s*+(?:$|["'][^"'\\]{1,80}+["']\s*+:)))"""
@@ -28,6 +28,7 @@ _NOTHING = object()
 _MAX_DEPTH = 64
 _MAX_HELD_CHARACTERS = 1 << 20
 _MAX_NAME = 256
+_NAMES = ("id", "request_id", "index", "role", "type")
 
 
 class Documents:
@@ -43,7 +44,7 @@ class Documents:
     def goes_on_in(self, text: str) -> bool:
         return self._was_cut or bool((self._builder or self._pairs) and _CONTINUATION.match(text))
 
-    def feed(self, text: str, is_cut: bool) -> str:
+    def feed(self, text: str, is_cut: bool, *, is_log: bool) -> str:
         """Read more text, and return the part of it that belongs to no value."""
         self._was_cut = is_cut
         outside: list[str] = []
@@ -53,8 +54,9 @@ class Documents:
                 position = self._builder.feed(text, position, is_cut)
                 if not self._builder.is_done:
                     return "".join(outside)
-                self._end_value()
-            if not (opener := _next_opener(text, position)):
+                self._deliver(self._builder.value)
+            openers = (each for each in _OPENER.finditer(text, position) if _is_read(each, is_log))
+            if not (opener := next(openers, None)):
                 return "".join(outside) + text[position:]
             outside.append(text[position : opener.start()])
             self._key = opener["key"] and opener["key"].lower()
@@ -70,14 +72,10 @@ class Documents:
             self._builder = ValueBuilder(self._spill)
 
     def flush(self) -> None:
-        self._end_value()
+        if self._builder:
+            self._builder.close()
+            self._deliver(self._builder.value)
         self._end_pairs()
-
-    def _end_value(self) -> None:
-        builder, self._builder = self._builder, None
-        if builder:
-            builder.close()
-            self._deliver(builder.value)
 
     def _end_pairs(self) -> None:
         pairs, self._pairs = self._pairs, {}
@@ -85,6 +83,7 @@ class Documents:
             self._take(pairs, True)
 
     def _deliver(self, value: Any) -> None:
+        self._builder = None
         if self._key is None or self._key in self._pairs:
             self._end_pairs()
         if self._key is None:
@@ -96,11 +95,12 @@ class Documents:
         self._take(value if self._key is None else self._pairs | {self._key: value}, False)
 
 
-def _next_opener(text: str, position: int) -> re.Match[str] | None:
-    for opener in _OPENER.finditer(text, position):
-        if not opener["key"] or opener["key"].lower() in FRAGMENT_KEYS:
-            return opener
-    return None
+def _is_read(opener: re.Match[str], is_log: bool) -> bool:
+    """In a log, any key's string is read. Elsewhere, an unknown key may be a part of a reply."""
+    key = (opener["key"] or "").lower()
+    is_string = is_log and opener.string.startswith(("'", '"', "['", '["'), opener.end())
+    is_known = key in FRAGMENT_KEYS or POOLED.fullmatch(key) or NOT_GENERATED.search(key)
+    return bool(not key or is_string or is_known)
 
 
 @dataclass
@@ -187,8 +187,8 @@ class ValueBuilder:
             self.value = value
         elif isinstance((frame := self._frames[-1]).container, list):
             frame.container.append(value)
-        elif frame.key is not None:
-            frame.container.setdefault(frame.key, value)
+        elif frame.key is not None or isinstance(value, list):  # as in tensor([nan])
+            frame.container.setdefault(frame.key or "", value)
 
     def _make_room(self) -> None:
         self._place_scalar()
@@ -203,12 +203,8 @@ def _names_of(frame: _Frame) -> dict[str, Any] | list[Any]:
     """Copy the keys, such as the id, that tell which reply the rest of a container is in."""
     if isinstance(frame.container, list):
         return []
-    names = {key: frame.container.get(key) for key in (CLASS, "id", "index", "role", "type")}
-    return {
-        key: name
-        for key, name in names.items()
-        if key != frame.key and isinstance(name, str | int) and len(str(name)) <= _MAX_NAME
-    }
+    names = {key: frame.container.get(key) for key in {CLASS, *_NAMES} - {frame.key}}
+    return {k: n for k, n in names.items() if isinstance(n, str | int) and len(str(n)) <= _MAX_NAME}
 
 
 def _literal(word: str) -> Any:
@@ -220,13 +216,7 @@ def _literal(word: str) -> Any:
 
 
 def _unescape(text: str) -> str:
-    if "\\" not in text:
-        return text
     with contextlib.suppress(ValueError):
-        return str(json.loads(f'"{text}"', strict=False))
-    return re.sub(r"\\(x[0-9a-f]{2}|u[0-9a-fA-F]{4}|U000[0-9a-f]{5}|.)", _escaped, text)
-
-
-def _escaped(match: re.Match[str]) -> str:
-    code = match[1]
-    return chr(int(code[1:], 16)) if code[1:] else {"n": "\n", "r": "\r", "t": "\t"}.get(code, code)
+        return str(json.loads(f'"{text}"', strict=False)) if "\\" in text else text
+    text = re.sub(r"\\(?:([\\nrtxuU])|(?=.))", lambda each: each[0] if each[1] else "", text)
+    return text.encode("latin-1", "backslashreplace").decode("unicode_escape", "ignore")

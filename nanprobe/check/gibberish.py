@@ -1,83 +1,69 @@
-"""Notices text that looks like tokens drawn at random from a multilingual vocabulary.
+"""Notices text whose pieces follow each other as they do in no language, code or table.
 
-People who mix languages change script between words, and keep to a few pairs of scripts. Random
-tokens change it inside words, and between any two.
+A text is cut into shapes: a common word, a word in some script or case, a number, a mark. Each
+sequence of up to three shapes has a weight, which `tools/gibberish` fitted. A sequence counts once
+in a window, because a list or a table repeats a few odd ones, and gibberish has ever new ones.
 """
 
+import functools
+import json
 import re
 import unicodedata
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from itertools import pairwise
 
 from nanprobe.check.symptoms import Sign
 
-_WINDOW = 320
-_LATIN, _HAN, _HANGUL, _THAI, _GREEK, _OTHER = "LHKTGO"
-_SCRIPTS = {
-    **dict.fromkeys(("CJK", "HIRAGANA", "KATAKANA", "BOPOMOFO"), _HAN),
-    **dict.fromkeys(("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"), _THAI),  # few spaces
-    **{"LATIN": _LATIN, "HANGUL": _HANGUL, "GREEK": _GREEK},
-    **{"CYRILLIC": "C", "ARABIC": "A", "HEBREW": "W", "ARMENIAN": "R", "GEORGIAN": "E"},
-    **{"DEVANAGARI": "D", "BENGALI": "B", "TAMIL": "M", "TELUGU": "U", "KANNADA": "N"},
-    **dict.fromkeys(("GUJARATI", "GURMUKHI", "MALAYALAM", "ORIYA", "SINHALA", "ETHIOPIC"), _OTHER),
-}
-# Names, particles and symbols join these in ordinary text.
-_USUAL_PAIRS = {
-    frozenset(pair)
-    for pair in (
-        *((_LATIN, other) for other in (_HAN, _HANGUL, _THAI, _GREEK)),
-        *((_HAN, other) for other in (_HANGUL, _GREEK)),
-    )
-}
-_JOIN = re.compile(r"([A-Z])(?=(?!\1)([A-Z]))")
-_CHANGE = re.compile(r"([A-Z]) ?(?=(?!\1)([A-Z]))")
-# In a vocabulary, only words in spaced scripts carry a space, and they carry it in front.
-_SPACED_AFTER = re.compile(f"(?<={_LATIN}){_HAN}++ {_LATIN}")
-_UNSPACED = re.compile(f"(?<={_LATIN}){_HAN}++{_LATIN}")
-_CHINESE_OR_JAPANESE_GRAMMAR = re.compile(r"[的了是在和のはをにが\uff0c\u3002\u3001\uff1a]")
-_PLACEHOLDER = re.compile(r"\\[nrt]|%[a-zA-Z]")
+WINDOW = 128  # shapes
+LIMIT = 1000
+_ROWS = json.loads(resources.files(__package__).joinpath("gibberish.json").read_bytes())
+_WEIGHTS = {tuple(sequence): weight for weight, *sequence in _ROWS}
+_PIECE = re.compile(r"( ?)(?:([A-Z]?[a-z]++|[A-Z]++|\d++)|(\s\s?)\s*+|(\0\w+;|.)(\4?)\4*+)")
+_COMMON = re.compile(
+    "(?i)a|all|an|and|are|as|at|be|but|by|can|do|for|from|has|have|he|i|if|in|is|it|its|more|my|no"
+    "|not|of|on|or|s|so|t|that|the|their|they|this|to|was|we|when|which|will|with|would|you|your"
+)
 
 
-class _Classes(dict[int, str | None]):
-    """A table for `str.translate`, which maps each letter to a capital for its script."""
-
-    def __missing__(self, code: int) -> str | None:
-        character = chr(code)
-        if unicodedata.category(character) in ("Mn", "Mc", "Lm"):
-            found = None  # part of the letter before
-        elif character.isalpha():
-            found = _SCRIPTS.get(unicodedata.name(character, "?").split()[0], ".")
-        else:
-            found = " " if character == " " else "."
-        if code <= 0xFFFF:
-            self[code] = found
-        return found
+@functools.lru_cache(1 << 14)
+def _script(character: str) -> str:
+    """Stand for a character by its script, unless it carries Chinese or Japanese grammar."""
+    kind, name = unicodedata.category(character), unicodedata.name(character, "?").split()[0]
+    if kind in ("Mn", "Mc", "Lm"):
+        return ""  # part of the letter before
+    if name == "LATIN":
+        return "X" if kind == "Lu" else "x"
+    if character in "的了是在和のはをに\uff0c\u3002\u3001\uff08\uff09\ufffd":
+        return character
+    return f"\0{name.replace('-', '') if kind[0] == 'L' else kind};"
 
 
-_CLASSES = _Classes()
+@functools.lru_cache(1 << 14)
+def _shape(piece: tuple[str, ...]) -> str:
+    space, word, blank, other, again = piece
+    if not _COMMON.fullmatch(word):
+        ending = re.findall(r"(?<=..[a-z])(?:ing|ed|ly|s)$", word)
+        word = re.sub("[A-Z]", "X", re.sub("[a-z]", "x", re.sub("[0-9]", "0", word[:4])))
+        word += "".join(ending)
+    return space + word + blank + other.strip("\0;") + "+" * bool(again)
 
 
-def sign_of_gibberish(text: str) -> Sign | None:
-    if text.isascii():
-        return None
-    text = _PLACEHOLDER.sub(".", text)
-    for start in range(0, max(len(text) - _WINDOW // 2, 1), _WINDOW // 2):
-        window = text[start : start + _WINDOW]
-        if not window.isascii() and (detail := _judge(window)):
-            return Sign("gibberish", "possible", detail)
-    return None
+def shapes(text: str) -> list[str]:
+    text = re.sub(r"[^\x01-\x7f]", lambda each: _script(each[0]), text.strip().replace("\r", ""))
+    return list(map(_shape, _PIECE.findall(text)))
 
 
-def _judge(window: str) -> str | None:
-    classes = window.translate(_CLASSES)
-    pairs = {frozenset(pair) for pair in set(_JOIN.findall(classes))}
-    if len(pairs - _USUAL_PAIRS) >= 2 and len(pairs) >= 3:
-        return f"{len(frozenset().union(*pairs))} scripts run into each other inside words."
-    changes = _CHANGE.findall(classes)
-    scripts = len({script for change in changes for script in change})
-    # A list of languages has punctuation, or English between its items, or uses each script once.
-    if 4 <= scripts <= len(changes) / 2 and sum(_LATIN not in each for each in changes) >= 6:
-        return f"{scripts} scripts alternate from word to word."
-    spaced, unspaced = len(_SPACED_AFTER.findall(classes)), len(_UNSPACED.findall(classes))
-    grammar = len(_CHINESE_OR_JAPANESE_GRAMMAR.findall(window))
-    if spaced >= 5 and unspaced >= 2 and grammar * 2 < spaced:
-        return "Chinese and Latin fragments alternate, with no grammar between them."
-    return None
+def windows(found: list[str]) -> Iterator[set[tuple[str, ...]]]:
+    for end in range(len(found), min(len(found), WINDOW // 2 + 1) - 1, -WINDOW // 2):
+        part = found[max(end - WINDOW, 0) : end]
+        yield {*zip(part), *pairwise(part), *zip(part, part[1:], part[2:], strict=False)}
+
+
+def score(found: list[str], weights: Mapping[tuple[str, ...], float]) -> float:
+    return max(sum(filter(None, map(weights.get, each))) for each in windows(found))
+
+
+def signs(text: str) -> list[Sign]:
+    is_odd = score(shapes(text), _WEIGHTS) > LIMIT
+    return [Sign("gibberish", "possible", "Words and marks are jumbled.")] if is_odd else []

@@ -1,69 +1,45 @@
-"""Recognises the errors and log lines that a server prints after a NaN."""
+"""Recognises the errors, log lines and metrics that a server prints after a NaN."""
 
 import re
 from collections.abc import Iterator
 
-from nanprobe.check.symptoms import Sign
+from nanprobe.check.symptoms import Sign, Verdict
 
-_JSON_ERROR = "Out of range float values are not JSON compliant"
-# A literal, which is quick to look for; what must follow it; and what it shows.
-_MESSAGES = [
-    (_JSON_ERROR, r"(?!: -inf)", Sign("nan_json_error", "yes", f'The error "{_JSON_ERROR}".')),
-    (
-        _JSON_ERROR,
-        r": -inf",
-        Sign("nan_json_error", "possible", "A JSON error for -inf, which a mask can also give."),
-    ),
-    (
-        "token_ranks must be >= 1",
-        "",
-        Sign("token_rank_error", "yes", 'The Rust frontend\'s "token_ranks must be >= 1".'),
-    ),
-    ("NaNs detected in logits", "", Sign("nan_logged", "yes", "vLLM raised on NaN logits.")),
-    ("Corrupted: ", r"[1-9]\d* reqs", Sign("nan_logged", "yes", "vLLM counted NaN logits.")),
-    (
-        "vllm:corrupted_requests",
-        r"(?:_total)?(?:\{[^}]{0,400}+\})? [1-9]",
-        Sign("nan_logged", "yes", "vLLM's metric of corrupted requests is above 0."),
-    ),
-    (
-        "Detected errors during sampling! NaN",
-        "",
-        Sign("nan_logged", "yes", "SGLang found NaN while sampling."),
-    ),
-    (
-        "NaN happened",
-        r"(?![\w ])",
-        Sign("nan_logged", "yes", 'SGLang stopped a request with "NaN happened".'),
-    ),
-    (
-        "probability tensor contains either",
-        "",
-        Sign("nan_logged", "yes", "PyTorch refused to sample from NaN or Inf."),
-    ),
-    (
-        "nanprobe: ",
-        r"(?=.{0,400}? Incident in ).{0,300}?(?:NaN or Inf|overflowed|no candidate|far from)",
-        Sign("incident", "yes", "nanprobe logged an incident."),
-    ),
+_ABOVE_ZERO = r'(?=(?:_total)?(?:\{(?![^}]{0,400}"manual")[^}]{0,400}+\})? +[1-9])'
+_FAULT = r"(?=.{0,400}? Incident in )(?=.{0,300}?(?:NaN or Inf|overflowed|no candidate|far from))"
+# The detail quotes what is matched, so all that varies is in a lookahead.
+_MESSAGES: list[tuple[str, Verdict, str]] = [
+    ("nan_json_error", "yes", "Out of range float values are not JSON compliant(?!: -inf)"),
+    ("nan_json_error", "possible", "Out of range float values are not JSON compliant: -inf"),
+    ("token_rank_error", "yes", "token_ranks must be >= 1"),
+    ("nan_logged", "yes", r"NaN(?:s detected in logits| in the logits| happened(?![\w ]))"),
+    ("nan_logged", "yes", r"Corrupted(?=: [1-9]\d* reqs)"),
+    ("nan_logged", "yes", "vllm:corrupted_requests" + _ABOVE_ZERO),
+    ("nan_logged", "yes", "probability tensor contains either"),
+    ("nan_output", "yes", r"\[ *nan,? +nan,? +nan,? +nan"),
+    ("incident", "yes", "nanprobe_(?:incidents|repeats|poisoned)" + _ABOVE_ZERO),
+    ("incident", "yes", "nanprobe: " + _FAULT),
 ]
-_PATTERNS = [(text, re.compile(re.escape(text) + rest), sign) for text, rest, sign in _MESSAGES]
-_RAISED_FOR = re.compile(r"NaNs detected in logits: \{([^{}]*+)")
-_INCIDENT = re.compile(r"(\d{8}T\d{6}Z-step\d{1,20}-rank\d{1,6}-[0-9a-f]{1,32})")
+_PATTERNS = [(name, verdict, re.compile(pattern)) for name, verdict, pattern in _MESSAGES]
+# The file and function of a traceback's frame. A frame in PyTorch or Triton is its caller's work.
+_FRAME = re.compile(r'File "(?![^"]*/(?:torch|triton)/)(?:[^"]*/)?([^"/]*+", line \d+, in \S+)')
+_SAMPLING = re.compile(r"(?<![a-z])sampl|top_?[kp]")
 
 
-def signs_in_message(text: str) -> Iterator[Sign]:
-    for literal, pattern, sign in _PATTERNS:
-        if literal in text and pattern.search(text):
-            yield sign
+class Messages:
+    def __init__(self) -> None:
+        self._sampling: Verdict = "no"  # what an assert would show, in the latest frame
 
-
-def requests_named_in(line: str) -> list[str]:
-    """Find the request ids in the error that VLLM_RAISE_ON_LOGIT_NANS makes vLLM raise."""
-    match = _RAISED_FOR.search(line)
-    return re.findall(r"'([^']++)': \d", match[1]) if match else []
-
-
-def incident_named_in(line: str) -> str | None:
-    match = _INCIDENT.search(line)
-    return match[1] if match else None
+    def signs(self, text: str, line: str) -> Iterator[Sign]:
+        """Judge `text`, which is the part of `line` that is neither a prompt nor a reply."""
+        for name, verdict, pattern in _PATTERNS:
+            if match := pattern.search(text):
+                yield Sign(name, verdict, f'The file has "{match[0].rstrip(": ")}".')
+        if frames := _FRAME.findall(line):
+            # CUDA reports an assert late, so one that surfaces in a sampler may be any kernel's.
+            self._sampling = "possible" if _SAMPLING.search(frames[-1]) else "no"
+        if "multinomial(" in line:
+            self._sampling = "yes"
+        if self._sampling != "no" and "device-side assert triggered" in text:
+            yield Sign("sampler_assert", self._sampling, "A device-side assert ended the sampling.")
+            self._sampling = "no"

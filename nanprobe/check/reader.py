@@ -17,28 +17,24 @@ _LOG_LINE = re.compile(
 _LOGGED_REPLY = re.compile(
     r"Generated response (\S{1,512})(?: \(streaming (delta|complete)\))?(?: details)?: "
 )
-_HEADER = re.compile(r"(?:< )?(?:HTTP/\d|x-request-id: *+(\S{1,512}))", re.IGNORECASE)
+HEADER = re.compile(r"(?i)(?:< )?(?:HTTP/\d|x-request-id: *+(?P<id>\S+)|date: (?P<date>.+GMT))")
 _TURN = re.compile(
     r"\s*+(?:(?P<sent>user|human|system|prompt|question|input)"
     r"|assistant|output|response|reply|answer|generated text)\s?:\s*+",
     re.IGNORECASE,
 )
 _MAX_NESTING = 2
-
-# The text to search, the whole line, its number, and the id of the HTTP request if that is known.
-OnMessage = Callable[[str, str, int, str | None], None]
+OnReply = Callable[[Reply], None]
+OnMessage = Callable[[str, str, int], None]  # the text to search, its whole line, and the number
 
 
 class Reader:
-    def __init__(
-        self, on_reply: Callable[[Reply], None], on_message: OnMessage, nesting: int = 0
-    ) -> None:
+    def __init__(self, on_reply: OnReply, on_message: OnMessage, nesting: int = 0) -> None:
         self._on_reply, self._on_message, self._nesting = on_reply, on_message, nesting
         self._streams = Streams(on_reply, self._other_string)
         self._documents = Documents(self._document)
         self._inner: Reader | None = None
         self._bare: Reply | None = None
-        self._header_id: str | None = None
         self._logged: re.Match[str] | None = None
         self._is_log = self._is_stream = self._is_prompt = False
 
@@ -46,10 +42,10 @@ class Reader:
         if not self._documents.goes_on_in(line.text):
             self._documents.flush()
             self._begin(line)
-        outside = self._documents.feed(line.text, line.is_cut)
+        outside = self._documents.feed(line.text, line.is_cut, is_log=self._is_log)
         if not self._is_log:
             outside = self._paste(outside, line)
-        self._on_message(outside, line.text, line.number, self._header_id)
+        self._on_message(outside, line.text, line.number)
 
     def close(self) -> None:
         self._documents.flush()
@@ -62,10 +58,8 @@ class Reader:
         text = line.text
         self._streams.line = line.number
         self._is_stream = text.startswith("data:")
-        self._is_log = self._nesting > 0 or bool(_LOG_LINE.match(text))
+        self._is_log = bool(_LOG_LINE.match(text) or HEADER.match(text))
         self._logged = _LOGGED_REPLY.search(text, 0, 1024)
-        if header := _HEADER.match(text):
-            self._header_id, self._is_log = header[1], True
 
     def _document(self, value: Any, is_whole: bool) -> None:
         reply_id, part = self._logged.groups() if self._logged else (None, None)
@@ -77,10 +71,9 @@ class Reader:
 
     def _other_string(self, key: str, text: str) -> None:
         if key not in keys.WRAPPED or self._nesting == _MAX_NESTING:
-            self._on_message(text, text, self._streams.line, self._header_id)
+            self._on_message(text, text, self._streams.line)
             return
         self._inner = self._inner or Reader(self._on_reply, self._on_message, self._nesting + 1)
-        self._inner._header_id = self._header_id
         for part in undecorated(text).splitlines():
             self._inner.feed(Line(self._streams.line, part, False))
 

@@ -4,9 +4,10 @@ import math
 import re
 from collections.abc import Iterator
 
-from nanprobe.check.gibberish import sign_of_gibberish
-from nanprobe.check.runs import Ending, sign_of_run
+from nanprobe.check import gibberish
+from nanprobe.check.runs import Ending, signs_of_runs
 from nanprobe.check.symptoms import Sign
+from nanprobe.incident.record import Request
 
 _HELD_CHARACTERS = 1 << 14
 _OVERLAP = 1 << 10
@@ -20,29 +21,21 @@ class _Text:
         self.is_blank = True
         self.first_think_tag: str | None = None  # "" if it opens, and "/" if it closes
         self._signs: list[Sign] = []
-        self._parts: list[str] = []
-        self._length = 0
-        self._is_start = True
+        self._held = ""
 
     def add(self, text: str) -> None:
         self.is_blank = self.is_blank and not text.strip()
-        self._parts.append(text)
-        self._length += len(text) + 1
-        if self._length > _HELD_CHARACTERS:
-            self._parts = [self._examine(None)[-_OVERLAP:]]
-            self._length, self._is_start = _OVERLAP, False
+        self._held += text
+        if len(self._held) > _HELD_CHARACTERS:
+            self.signs(None)
+            self._held = self._held[-_OVERLAP:]
 
-    def signs(self, ending: Ending) -> list[Sign]:
-        self._examine(ending)
-        return self._signs
-
-    def _examine(self, ending: Ending | None) -> str:
-        text = "".join(self._parts)
+    def signs(self, ending: Ending | None) -> list[Sign]:
+        text = self._held
         if self.first_think_tag is None and (tag := _THINK_TAG.search(text)):
             self.first_think_tag = tag[1]
-        found = sign_of_run(text, ending, is_start=self._is_start), sign_of_gibberish(text)
-        self._signs = _strongest([*self._signs, *filter(None, found)])
-        return text
+        self._signs = _strongest(*self._signs, *signs_of_runs(text, ending), *gibberish.signs(text))
+        return self._signs
 
 
 class _Streak:
@@ -66,22 +59,22 @@ class Reply:
     def __init__(self, reply_id: str | None, line: int) -> None:
         self.id, self.line = reply_id, line
         self.ending = Ending()
+        self.time: float | None = None
+        self.prompt_tokens = 0  # if the file lists them
         self.choices = 1  # in the reply that this is one choice of
         self.has_other_output = False  # a tool call, or reasoning that is only counted
-        self.answer = _Text()
-        self.reasoning = _Text()
-        self._tokens = _Text()
-        self._zeros = _Streak()
-        self._clamped = _Streak()
-        self._nulls = _Streak()
+        self.answer, self.reasoning, self._tokens = _Text(), _Text(), _Text()
+        self.zeros = _Streak()  # of the token ids
+        self._clamped, self._nulls = _Streak(), _Streak()
         self._nans = 0
+        self._shown: list[Sign] = []
 
-    def add_token_id(self, *, is_zero: bool) -> None:
-        self._zeros.add(is_zero)
+    def add_signs(self, *signs: Sign) -> None:
+        self._shown = _strongest(*self._shown, *signs)
 
     def add_token(self, token: str) -> None:
         if token.startswith("token_id:"):  # under return_tokens_as_token_ids
-            self.add_token_id(is_zero=token == "token_id:0")
+            self.zeros.add(token == "token_id:0")
         else:
             self._tokens.add(token)
 
@@ -96,18 +89,20 @@ class Reply:
     def has_text(self) -> bool:
         return not (self.answer.is_blank and self.reasoning.is_blank)
 
-    @property
-    def has_stray_think_tag(self) -> bool:
-        """Whether it closes a think tag that it never opened. Call `signs` first."""
-        return self.answer.first_think_tag == "/"
+    def could_end_with(self, hit: Request) -> bool:
+        """Whether this reply, if it is an offline one, got to the KV length of a last hit."""
+        if not (self.prompt_tokens and (self.id or "").isdecimal()):
+            return True
+        drafts = hit.query_len - 1 if hit.phase == "decode" else 0
+        return 0 <= hit.kv_len - self.prompt_tokens <= self.zeros.seen + drafts
 
     def signs(self) -> list[Sign]:
         texts = (self.answer, self.reasoning) if self.has_text else (self._tokens,)
         signs = [sign for text in texts for sign in text.signs(self.ending)]
-        return _strongest([*signs, *self._token_signs(), *self._logprob_signs()])
+        return _strongest(*signs, *self._shown, *self._token_signs(), *self._logprob_signs())
 
     def _token_signs(self) -> Iterator[Sign]:
-        zeros, (reason, tokens) = self._zeros, self.ending
+        zeros, (reason, tokens) = self.zeros, self.ending
         # In some vocabularies token 0 ends a reply, so one of them alone may be right.
         if zeros.longest >= _STREAK or (zeros.is_all and not self.has_text and reason == "length"):
             yield Sign("token_zero", "yes", f"{zeros.hits:,} of {zeros.seen:,} tokens are token 0.")
@@ -126,9 +121,6 @@ class Reply:
             yield Sign("clamped_logprobs", "yes" if is_sure else "possible", detail)
 
 
-def _strongest(signs: list[Sign]) -> list[Sign]:
+def _strongest(*signs: Sign) -> list[Sign]:
     """Keep the strongest sign of each name."""
-    kept: dict[str, Sign] = {}
-    for sign in sorted(signs, key=lambda each: each.numerical != "yes"):
-        kept.setdefault(sign.name, sign)
-    return list(kept.values())
+    return [*{s.name: s for s in sorted(signs, key=lambda s: s.numerical == "yes")}.values()]

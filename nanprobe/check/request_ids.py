@@ -1,24 +1,33 @@
 """Finds the incidents that hit a reply.
 
 vLLM builds an engine request's id as CHOICE_ + the reply's id + a part + a random suffix. CHOICE_
-is there when n > 1. The part numbers a completion's prompts (-0), and a response's turns or a chat
-batch's conversations (_0). Callers may choose ids, so "job" must not be taken for "job-1".
-SGLang uses the reply's id as it is.
+is there when n > 1. The part numbers a request's prompts (-0), and a response's turns or a chat
+batch's conversations (_0). Callers may choose ids, so "job" must not be taken for "job-1". Offline,
+ids count from 0 in every run. SGLang uses the reply's id as it is.
 """
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from nanprobe.check.reply import Reply
 from nanprobe.incident import Cause
-from nanprobe.incident.ranks import SECOND_HAND, Event, ExpertFaults, hearsay
+from nanprobe.incident.ranks import SECOND_HAND, Event, ExpertFaults, hearsay, seconds
 from nanprobe.incident.record import Request
 
-_CHOICE = re.compile(r"\A\d{1,5}_")
-_RANDOM = re.compile(r"(?:-[0-9a-f]{16,32}-beam-\d{1,5})?(?:-[0-9a-f]{8})?\Z")
-_PART = re.compile(r"(cmpl-.+)-\d{1,5}|(resp_.+)_\d{1,5}|(chatcmpl-.+)_(\d{1,5})", re.DOTALL)
-_GENERATED = re.compile(r"(?:(?:chat)?cmpl-|resp_)(?:[0-9a-f]{16}){1,2}|[0-9a-f]{32}")
+_PREFIXES = ("chatcmpl-", "resp_", "cmpl-", "embd-", "score-", "classify-", "pooling-")
+_PREFIX = "|".join(_PREFIXES)
+_AROUND = re.compile(r"\A\d{1,5}_|(?:-[0-9a-f]{16,32}-beam-\d{1,5})?(?:-[0-9a-f]{8})?\Z")
+_PART = re.compile(
+    rf"(resp_.+)_\d+|(chatcmpl-.+)_(\d{{1,5}})"
+    rf"|(?!chat|resp)((?:generative-scoring-|{_PREFIX}).+?)(?:-prompt-\d+-chunk)?-\d+"
+)
+_GENERATED = re.compile(rf"(?:\d+_)?(?:{_PREFIX})?(?:[0-9a-f]{{16}}){{1,2}}(?:[-_].*)?")
+# Unlike an ordinary word, an id has one of the prefixes, or ends in hexadecimal digits.
+ID_IN_TEXT = re.compile(rf"(?<![\w-])(?:(?:{_PREFIX})[\w-]+|[\w-]{{0,99}}[0-9a-f]{{8}}(?![\w-]))")
+_QUEUE_SECONDS = 600  # that a request may have waited
 
 
 class Match(NamedTuple):
@@ -33,29 +42,55 @@ class RequestIndex:
     def __init__(self, events: Iterable[Event]) -> None:
         # With each match, how many choices the reply must have for the match to be its own.
         self._matches: dict[str, list[tuple[int, Match]]] = defaultdict(list)
-        self._incidents: dict[str, Event] = {}
-        faults = [each for each in events if each.origin.record.cause != Cause.MANUAL]
-        for event in faults:
-            self._incidents |= {each.record.id: event.writer or event for each in event.members}
-        for match in _hits(faults):
+        self._faults = [each for each in events if each.origin.record.cause != Cause.MANUAL]
+        self.incidents = {
+            each.record.id: event.writer or event
+            for event in self._faults
+            for each in event.members
+        }
+        for match in _hits(self._faults):
             for name, choices in _names(match.request.id):
                 self._matches[name].append((choices, match))
 
-    def for_reply(self, reply_id: str, choices: int = 1) -> list[Match]:
-        found = self._matches.get(reply_id, ())
-        return [match for needed, match in found if needed <= choices]
+    def known_as(self, request_id: str) -> list[str]:
+        """Find the replies' ids that a bare id may mean, such as an X-Request-Id."""
+        return [name for each in ("", *_PREFIXES) if (name := each + request_id) in self._matches]
 
-    def for_header(self, request_id: str) -> list[Match]:
-        """Find a request by its X-Request-Id, from which vLLM builds the reply's id."""
-        return self.for_reply(f"cmpl-{request_id}") + self.for_reply(f"chatcmpl-{request_id}")
+    def for_reply(self, reply: Reply) -> list[Match]:
+        found = [each for n, each in self._matches.get(reply.id or "", ()) if n <= reply.choices]
+        if is_generated(reply.id):
+            return found
+        # The id may have been used again, so the rest of the reply must agree.
+        found = [each for each in found if _gap(reply, each.time, each.time) <= _QUEUE_SECONDS]
+        last = {each.request.id: each.request for each in sorted(found, key=lambda m: m.step)}
+        return [each for each in found if reply.could_end_with(last[each.request.id])]
 
-    def event(self, incident_id: str) -> Event | None:
-        return self._incidents.get(incident_id)
+    def near(self, reply: Reply) -> Iterator[Event]:
+        """Find the faults that may have hit a reply which none of them names."""
+        for event in self._faults if reply.time else ():
+            record = event.origin.record
+            # An id from the server rules out every hit whose requests are remembered.
+            hits = [] if is_generated(reply.id) else [each for each in record.hits if each.requests]
+            spans = [(each.time, each.time) for each in hits]
+            if record.repeats.count > len(record.repeats.recent) > 0:
+                spans.append((record.time, record.repeats.recent[0].time))
+            could_spoil = record.is_served_fault and record.origin.model == "target"
+            if could_spoil and any(_gap(reply, *span) <= 0 for span in spans):
+                yield event.writer or event
 
 
-def is_generated(reply_id: str) -> bool:
+def is_generated(reply_id: str | None) -> bool:
     """Whether the server made this id. One that a caller chose may have been used again."""
-    return bool(_GENERATED.fullmatch(reply_id))
+    return bool(_GENERATED.fullmatch(reply_id or ""))
+
+
+def _gap(reply: Reply, first: str, last: str) -> float:
+    """How many seconds lie between these times and the reply. vLLM dates a reply when it begins
+    and SGLang when it ends, so allow a minute and 10 tokens a second on both sides."""
+    with contextlib.suppress(ValueError, OverflowError):
+        gap = max(seconds(first) - reply.time, reply.time - seconds(last)) if reply.time else 0
+        return gap - 60 - (reply.ending.tokens or 0) / 10
+    return _QUEUE_SECONDS
 
 
 def _hits(events: list[Event]) -> Iterator[Match]:
@@ -69,28 +104,24 @@ def _hits(events: list[Event]) -> Iterator[Match]:
     records.sort(key=lambda item: hearsay(item[1]))
     records += [(event, each.record) for event in events for each in event.victims]
     claimed: set[tuple[str, int]] = set()
-    seen = set()
     for event, record in records:
         is_first_hand = record is event.origin.record and record.cause not in SECOND_HAND
         for hit in record.hits:
             source = experts.behind(record, hit.time) or event
+            reader = source if source.writer else None
             for request in hit.requests:
-                is_hearsay = not is_first_hand and (request.id, hit.step) in claimed
-                claimed.add((request.id, hit.step))
-                if not is_hearsay and (request.id, source) not in seen:
-                    seen.add((request.id, source))
-                    reader = source if source.writer else None
+                if is_first_hand or (request.id, hit.step) not in claimed:
                     yield Match(source.writer or source, request, hit.step, hit.time, reader)
+                claimed.add((request.id, hit.step))
 
 
 def _names(engine_id: str) -> Iterator[tuple[str, int]]:
     """List the ids under which a file can name this request."""
     yield engine_id, 1
-    stem = _RANDOM.sub("", _CHOICE.sub("", engine_id), count=1)
+    stem = _AROUND.sub("", engine_id)
     part = _PART.fullmatch(stem)
-    if stem != engine_id and (not part or part[3]):  # a chat's id may well end in _1
-        yield stem, 1
+    if stem != engine_id and (not part or part[2] or is_generated(stem)):
+        yield stem, 1  # a chat's id may well end in _1
     if part:
-        name = part[1] or part[2] or part[3]
-        needed = max(int(part[4]) + 1, 2) if part[4] else 1
-        yield name, 1 if is_generated(name) else needed
+        name = part[1] or part[2] or part[4]
+        yield name, max(int(part[3]) + 1, 2) if part[3] and not is_generated(name) else 1

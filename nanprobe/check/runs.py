@@ -1,21 +1,21 @@
-"""Tells a run of token 0 ("!") from an excited reply, and from a decorative line.
+"""Tells a run of token 0 from an excited reply, a decorative line and a batch's padding.
 
 NaN stays in a request's KV cache, so its run mostly lasts until the token limit. A model that is
 only excited stops by itself, and a banner has a second rule of the same width.
 """
 
 import re
-from collections import Counter
 from typing import NamedTuple
 
 from nanprobe.check.symptoms import Sign, Verdict
 
-_RUN = re.compile(r"!{4,}+")
-# Token 0 of the vocabularies in which it is not "!", when special tokens are kept.
-_SPECIAL_RUN = re.compile(r"(<unk>|<pad>|<\uff5cbegin\u2581of\u2581sentence\uff5c>)(?: ?\1){3,}+")
+# Token 0 is "!", or else a special token: a word in brackets, whatever its spelling.
+_SPECIAL = r"[<\[\]\u2329\u3008][^\s<>\[\]]{0,3}?[A-Za-z][^\s<>\[\]]{0,40}[>\[\]\u232a\u3009]"
+_RUN = re.compile(rf"(!)!{{3,}}+|({_SPECIAL})(?: ?\2){{3,}}+")
+_END_TOKEN = re.compile(r"(?i)(?:/s|end|eo[st]|\bsep)[^\s<>\[\]]*[>\]\u232a\u3009]\s*$")
+_BANNER = re.compile(r"(?m)^ *(!{4,255}+)(?: .* |\n(?:.*\n){1,12}? *)\1$")
 _WRAPPING = " \t\r\n\"'`.,{}[]\u2026\u201c\u201d"  # of a pasted piece
 _THINK_TAG = re.compile(r"</?think>")
-_WIDER_THAN_A_BANNER = 256
 
 
 class Ending(NamedTuple):
@@ -23,63 +23,56 @@ class Ending(NamedTuple):
     tokens: int | None = None
 
 
-def sign_of_run(text: str, ending: Ending | None, *, is_start: bool) -> Sign | None:
-    """Judge the runs of "!" in a piece of a reply. `ending` is None if more text follows, and
-    `is_start` is False if some came before."""
-    body = _THINK_TAG.sub("", text).strip(_WRAPPING)
-    if ending and (sign := _special_run(body, ending, is_start)):
-        return sign
-    if not (runs := list(_RUN.finditer(body))):
-        return None
-    if ending and is_start and not body.strip("!" + _WRAPPING):
-        length = body.count("!")
-        is_sure = length >= 8 or ending.reason != "stop"
-        return _sign("yes" if is_sure else "possible", f'The text is {length:,} "!" and no more.')
-    if (longest := max(len(run[0]) for run in runs)) >= _WIDER_THAN_A_BANNER:
-        return _sign("yes", f'The text holds {longest:,} "!" in a row.')
-    widths = Counter(len(run[0]) for run in runs)
-    runs = [run for run in runs if widths[len(run[0])] == 1 and not _is_decoration(body, run)]
-    if ending and runs and runs[-1].end() == len(body):
-        verdict = _last_run(runs[-1], ending, starts_line=_starts_line(body, runs[-1]))
-        if verdict != "no":
-            return _sign(verdict, f'The text ends in {len(runs[-1][0])} "!".')
+def signs_of_runs(text: str, ending: Ending | None) -> list[Sign]:
+    """Judge a piece of a reply. `ending` is None if more follows."""
+    text = _THINK_TAG.sub("", text)
+    if not (runs := list(_RUN.finditer(text))):
+        return []
+    end = len(text.rstrip(_WRAPPING))
+    is_all = not _RUN.sub("", text).strip("!" + _WRAPPING)
+    banners = {each[1] for each in _BANNER.finditer(text) if _frames_a_notice(each)}
+    signs = []
     for run in runs:
-        if len(run[0]) >= (16 if _is_whole_line(body, run) else 64):
-            return _sign("possible", f'The text holds {len(run[0])} "!" in a row, and goes on.')
-    return None
+        token, (start, stop) = run[1] or run[2], run.span()
+        count = run[0].count(token)
+        verdict: Verdict = "no"
+        before, after = text[max(start - 48, 0) : start], text[stop : stop + 12]
+        if ending and is_all:
+            is_sure = count >= 8 or ending.reason == "length" or (run[1] and not ending.reason)
+            verdict = "yes" if is_sure else "possible"
+        elif not (run[0] in banners or _is_harmless(token, count, before, after, ending)):
+            verdict = _verdict(count, before, after, ending if stop >= end else None)
+        if verdict != "no":
+            name, what = ("exclamation_run", '"!"') if run[1] else ("token_zero", "special tokens")
+            signs.append(Sign(name, verdict, f"The text has {count:,} {what} in a row."))
+    return signs
 
 
-def _last_run(run: re.Match[str], ending: Ending, *, starts_line: bool) -> Verdict:
-    length = len(run[0])
+def _verdict(count: int, before: str, after: str, ending: Ending | None) -> Verdict:
+    """`ending` is None if the run has text after it."""
+    starts_line = before[-1:] in "\n"
+    if not ending:
+        least = (16 if starts_line else 32) if after[:1] in "\n'\"" else 64
+        return "yes" if count >= 256 else "possible" if count >= least else "no"
     if ending.reason == "length":
-        return "yes" if length >= 8 or length == ending.tokens else "no"
+        return "yes" if count >= 8 or count == ending.tokens else "no"
     if ending.reason == "stop":
-        return "yes" if length >= 64 else "possible" if length >= 32 else "no"
-    return "yes" if length >= (12 if starts_line else 32) else "no"
+        return "yes" if count >= 64 else "possible" if count >= 32 else "no"
+    return "yes" if count >= (12 if starts_line else 32) else "no"
 
 
-def _special_run(body: str, ending: Ending, is_start: bool) -> Sign | None:
-    for run in _SPECIAL_RUN.finditer(body):
-        # After a text that ended by itself, these are a batch's padding.
-        if run.end() == len(body) and (ending.reason == "length" or (is_start and not run.start())):
-            return Sign("token_zero", "yes", f"The text ends in {run[0].count('<'):,} of {run[1]}.")
-    return None
+def _is_harmless(token: str, count: int, before: str, after: str, ending: Ending | None) -> bool:
+    if token == "!":  # a string in code, or a line drawn in or above a comment
+        is_code = re.search(r"""(?:[(=] ?["']|# ?|// ?)$""", before) or re.match(r"\n *! ", after)
+        return count < 256 and bool(is_code)
+    # A batch is padded before its prompts, and after the texts that have ended.
+    is_left = before[-1:] in "\n'\"" and re.match(r" ?[\w<\[]", after)
+    has_ended = _END_TOKEN.search(before) or _END_TOKEN.search(token)
+    return bool(is_left or (has_ended and not (ending and ending.reason == "length")))
 
 
-def _is_decoration(body: str, run: re.Match[str]) -> bool:
-    """Whether the run is a string in code, or a line drawn in or above a comment."""
-    before = body[max(run.start() - 3, 0) : run.start()]
-    after = body[run.end() : run.end() + 12]
-    return bool(re.search(r"""(?:[(=] ?["']|# ?|// ?)$""", before) or re.match(r"\n *! ", after))
-
-
-def _starts_line(body: str, run: re.Match[str]) -> bool:
-    return not run.start() or body[run.start() - 1] == "\n"
-
-
-def _is_whole_line(body: str, run: re.Match[str]) -> bool:
-    return _starts_line(body, run) and body.startswith("\n", run.end())
-
-
-def _sign(verdict: Verdict, detail: str) -> Sign:
-    return Sign("exclamation_run", verdict, detail)
+def _frames_a_notice(rules: re.Match[str]) -> bool:
+    """Two replies that are pasted together differ from a banner by a like label above each."""
+    above = rules.string[max(rules.start() - 200, 0) : rules.start()], rules[0].rstrip("!")
+    first, second = (each.strip("! \n").rpartition("\n")[2] for each in above)
+    return bool(second) and first[:3] != second[:3] and not first[-1:] == second[-1] in ":?"

@@ -8,14 +8,16 @@ _IDS_SHOWN = 8
 
 MEANINGS = {
     "exclamation_run": 'NaN logits are sampled as token 0, which is "!" in many vocabularies.',
-    "token_zero": "NaN logits are sampled as token 0.",
+    "token_zero": "NaN logits are sampled as token 0, which is often a special token.",
     "empty_reply": "NaN logits are sampled as token 0, which is dropped if it is a special token. "
     "Hidden reasoning looks the same. Ask again with return_token_ids to tell.",
     "nan_logprobs": "A sampled token has a finite logprob unless its logits held NaN or Inf.",
     "clamped_logprobs": "The server writes -9999 for a logprob that is not finite.",
-    "nan_json_error": "The server could not write a logprob as JSON, as it was not finite.",
+    "nan_output": "An embedding or a score is NaN, which JSON may write as null.",
+    "nan_json_error": "The server could not write a value as JSON, as it was not finite.",
     "token_rank_error": "A token has rank 0 only when its logprob is NaN.",
     "nan_logged": "The server itself saw NaN.",
+    "sampler_assert": "PyTorch asserts that it samples from finite probabilities.",
     "gibberish": "Tokens look drawn at random. Damaged but finite values do that, and so do a "
     "high temperature and a wrong tokenizer.",
     "incident": "Its record names the site where the fault began.",

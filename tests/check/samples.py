@@ -11,10 +11,39 @@ ID = "chatcmpl-827b7b66b27097cd"
 BANGS = "!" * 40
 JSON_ERROR = "Out of range float values are not JSON compliant"
 LOG = "(APIServer pid=81) INFO 03-04 08:39:20 [request_logger.py:119] "
+GENERATE = ("transformers/generation/utils.py", "_sample", "outputs = self(**inputs)")
+SAMPLER = ("srt/layers/sampler.py", "forward", "ids = self.pick(probs)")
+METRIC = 'nanprobe_incidents_total{cause="%s",rank="0"} %s\n'
 GIBBERISH = (
     " Gebäude投资者.setColumnвания 결과를ครั้ง_PRIVATEמערכת蝴蝶 naprawdę(cursorفريقしていた"
     " Dispose长期以来 оста핵 kiếm.Scheduleประเภท彻底 Bergeيمكنовой"
 )
+RAGGED = (
+    " The user wants to 的 and 3 in\n\n.  of re 我们 it is, 12 (\n the a for 时间ing that\n"
+    ' - 0 with can be used to 是 ,\n\n on un 问题 not. 5) de\n is the of 中 " and we need\n'
+    "ed 1: as pro一个 to.\n\n 20 or the， st in this case 数据 by\n, an if 4 con 了 the"
+)
+
+
+def traceback(*frames, prefix=""):
+    """A device-side assert under these frames, each a file, a function and a line of source."""
+    lines = ["Traceback (most recent call last):"]
+    for file, function, source in frames:
+        lines += [f'  File "/opt/{file}", line 7, in {function}', f"    {source}"]
+    lines += ["torch.AcceleratorError: CUDA error: device-side assert triggered"]
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+def pooled(reply_id="embd-b9c07b6b3d6682d1", **item):
+    return {"id": reply_id, "object": "list", "data": [{"index": 0, **item}]}
+
+
+def offline(request_id, prompt_tokens, text, tokens=4):
+    return (
+        f"RequestOutput(request_id={request_id}, prompt='Hi', "
+        f"prompt_token_ids={[5] * prompt_tokens}, outputs=[CompletionOutput(index=0, "
+        f"text={text!r}, token_ids={[7] * tokens}, finish_reason=length)], finished=True)"
+    )
 
 
 def checked(text):
@@ -145,6 +174,17 @@ RUNS = _texts(
         ("bare", "!!!!!!"),
         ("bare sentence", f"The answer is{BANGS}..."),
         ("pasted in a question", "Why do I get this?\n```\n!!!!!!!!!!!!!!!!\n```\n"),
+        ("vllm bench", {"date": "20260304-080001", "generated_texts": ["Fine.", f"It{BANGS}"]}),
+        ("a key of the user's own", {"rollouts": [{"prompt": "Hi", "gen": "!" * 8}]}),
+        ("a key that names its prompt", {"prompt_response": BANGS}),
+        ("logged under any key", f"{LOG}step=3 gens=['{BANGS}', 'Fine.']"),
+        ("a proxy's message", {"message": BANGS}),
+        ("two pasted", f"The capital is{BANGS}\nTwo and two make{BANGS}"),
+        ("two pasted bare", f"I get:\n{BANGS}\n{BANGS}"),
+        ("two labelled", f"Try 1\n{BANGS}\n\nTry 2\n{BANGS}"),
+        ("two under questions", f"Why?\n{BANGS}\nAnd the sea?\n{BANGS}"),
+        ("two fenced", f"One:\n```\n{BANGS}\n```\nand\n```\n{BANGS}\n```\n"),
+        ("two printed", repr([f"It is{BANGS}", f"Yes{BANGS}"])),
         ("dialogue", "User: hello\nAssistant: !!!!!!!!"),
     ]
 )
@@ -156,6 +196,21 @@ OTHER_SIGNS = {
             ("ids after text", completion("Sure", token_ids=[913, 0, 0, 0])),
             ("tokens as ids", completion("", logprobs={"tokens": ["token_id:0"] * 4})),
             ("special token", chat("<｜begin▁of▁sentence｜>" * 6)),
+            *(
+                (token, chat(f"Well, so{token * 9}"))
+                for token in (
+                    "[PAD]",
+                    "[PAD151935]",
+                    "<|pad|>",
+                    "<unused0>",
+                    "]!p~[",
+                    "<|endoftext|>",
+                )
+            ),
+            ("spaced", chat("Well" + " [UNK]" * 9)),
+            ("special and bare", "Well, so" + "[PAD]" * 40),
+            ("special in vllm bench", {"generated_texts": ["<｜▁pad▁｜>" * 8]}),
+            ("special and recovers", chat("Well" + "<pad>" * 300 + " then", "stop")),
             ("sglang ids", sglang("", [0] * 8)),
             ("offline", "RequestOutput(outputs=[CompletionOutput(text='', token_ids=(0, 0, 0))])"),
         ]
@@ -173,6 +228,35 @@ OTHER_SIGNS = {
             ("chat", with_logprobs(-9999.0, -9999.0)),
             ("from the middle on", with_logprobs(-0.1, -9999, -9999, -9999)),
             ("completion logprobs", completion("ab", logprobs={"token_logprobs": [-9999.0] * 2})),
+        ]
+    ),
+    "nan_output": _texts(
+        [
+            ("null embedding", pooled(embedding=[None] * 8)),
+            ("with no id", {"data": [{"embedding": [None, None]}]}),
+            ("partly null", pooled(embedding=[0.5, None, 0.25])),
+            ("null score", pooled(score=None)),
+            ("rerank", {"results": [{"index": 1, "relevance_score": None}]}),
+            ("classes", pooled(probs=[None, None])),
+            ("pooling", pooled(data=[[0.5, 0.5], [None, None]])),
+            ("cohere", {"embeddings": {"float": [[None, None]]}}),
+            ("client's embedding", "Embedding(embedding=[nan, nan], index=0)"),
+            ("offline score", "ScoringRequestOutput(outputs=ScoringOutput(score=nan))"),
+            ("offline pooling", "PoolingOutput(data=tensor([nan, nan, nan]))"),
+            ("printed tensor", "tensor([[nan, nan, nan, nan, nan]], device='cuda:0')"),
+        ]
+    ),
+    "sampler_assert": _texts(
+        [
+            ("plain", traceback((*GENERATE[:2], "tokens = torch.multinomial(probs, 1)"))),
+            ("logged", traceback((*SAMPLER[:2], "probs.multinomial(1)"), prefix=LOG)),
+            ("in a string", {"errors": [traceback((*SAMPLER[:2], "torch.multinomial(p, 1)"))]}),
+        ]
+    ),
+    "incident": _texts(
+        [
+            ("counted incidents", METRIC % ("cache", "0.0") + METRIC % ("computed", "2.0")),
+            ("poisoned", 'nanprobe_poisoned{rank="0"} 1.0'),
         ]
     ),
     "nan_json_error": _texts(
@@ -214,6 +298,9 @@ POSSIBLE = _texts(
             " walked投资者 Dispose长期.setColumn蝴蝶ingly彻底 Berge发动机 cursor显然_PRIVATE"
             "招聘 nap农村 lately签订tion冰箱 Sched高峰 unless",
         ),
+        ("ragged", chat(None, reasoning=RAGGED)),
+        ("assert in a sampler", traceback(SAMPLER, ("torch/_ops.py", "__call__", "op()"))),
+        ("two pasted in a question", f"It is{BANGS}\nYes{BANGS}\nWhy is that?"),
         ("no text at all", chat(None)),
         ("minus infinity", error(f"{JSON_ERROR}: -inf")),
         ("long run that stopped", chat("So" + BANGS, "stop")),
@@ -237,6 +324,29 @@ SOUND_TEXTS = {
     "banner": f"{BANGS}\nDO NOT UNPLUG\n{BANGS}",
     "rules": f"Title\n{'=' * 70}\n\n{'-' * 70}\n{'*' * 70}",
     "excited": "WE WON!!!!!!!! I can't believe it!!!! 🎉🎉🎉 Best day ever!!!!!!!!!!!!!!!!",
+    "reasoning": "Hmm, so x = 3? Wait, no: 2x + 1 = 7, so 2x = 6... x = 3. OK. But the user said "
+    "'integer', so... yes. Let me re-check (just in case): 2*3 + 1 = 7 ✓. Or is it 17? No. Good.\n"
+    "\nActually, wait. They wrote 答案 (answer) and 步骤 (steps), so I should give both.",
+    "latex": r"Let $f(x)=\sum_{n\ge 0} a_n x^n$, so that \[ \int_0^1 f'(t)\,dt = \frac{\pi^2}{6} "
+    r"- \left(1+\tfrac12\right)^{-k}. \] Since $|a_n| \le C/n!$ for all $n \in \mathbb{N}$, "
+    r"we get $\boxed{e^{i\theta}}$ by (3.2).",
+    "lesson": "The word 学习 (xuéxí) means to study, and 学 alone is to learn. Use 了 after a verb "
+    "for a finished act, 的 for possession, and 吗 to ask: 你好吗? In Japanese it is 勉強 "
+    "(benkyō), in Korean 공부 (gongbu), and in Russian учёба.",
+    "chat in two languages": "这个 PR 我 review 过了, looks good, "
+    "但是 test 没 cover 到 edge case\n"
+    "你 rebase 一下 main 然后 force push\nok 我 check 下 CI 的 log\n"
+    "好像是 timeout 了, retry 就 pass",
+    "verse": "so much of\nthe rain\n\nis in the\nwaiting, and\nnot\n\nin the fall of it\non a tin\n"
+    "roof, or\nthe\n\nslow grey\nhour after",
+    "chess": "1. e4 e5 2. Nf3 Nc6 3. Bb5 a6!? 4. Ba4 Nf6 5. O-O Be7 "
+    "(5... Nxe4 6. d4 b5 is the Open) "
+    "6. Re1 b5 7. Bb3 d6 8. c3 O-O 9. h3 Na5?! 10. Bc2 c5 11. d4 Qc7, and White is +0.3.",
+    "shell": r"""find . -name '*.log' -mtime +7 | xargs -r sed -E 's/^([a-z]+):\s*(.*)$/\2 \1/' """
+    r"""| awk -F, '{s[$1]+=$3} END {for (k in s) print k, s[k]}' 2>&1 >"${OUT:-/dev/null}" """,
+    "markup": "<div><div><div><div>a[0][0][0][0]<br><br><br><br></div></div></div></div>",
+    "box": f"{BANGS}\n!!!!{'STOP':^32}!!!!\n{BANGS}",
+    "introduced banner": f"Here it is:\n{BANGS}\nDO NOT UNPLUG\n{BANGS}",
     "thinking": "<think>Two and two.</think>Four!",
     "about NaN": "NaN means not a number, and -9999 often stands for a missing value.",
 }
@@ -251,6 +361,18 @@ SOUND = _texts(
         ("token 0 ends it", chat(None, "stop", choice={"token_ids": [0]})),
         ("token 0 is a real one", completion("Hi! Yes!", token_ids=[12, 0, 77, 0])),
         ("padding", completion("Done</s>" + "<pad>" * 8, finish_reason="stop")),
+        ("printed batch", repr(["<pad> Ja.</s>" + "<pad>" * 300, "Nein.</s>" + "<pad>" * 40])),
+        ("padded with its end token", {"texts": ["Yes." + "<|endoftext|>" * 300]}),
+        ("padded on the left", repr(["<pad>" * 300 + "Hello there", "[PAD] " * 99 + "[CLS] Hi"])),
+        ("prompts by any name", {"user_prompt": BANGS, "Questions": [BANGS], "stop": [BANGS]}),
+        ("embedding", pooled(embedding=[0.5, 0.0], text=BANGS)),
+        ("reranked", {"results": [{"index": 0, "document": {"text": BANGS}, "score": 0.0}]}),
+        ("not scored yet", {"name": "a", "score": None, "embedding": None, "data": [1, None]}),
+        ("assert in a model", traceback(GENERATE, ("models/llama.py", "forward", "embed(ids)"))),
+        ("assert in an upsampler", traceback(("samples/net.py", "upsample", "x[ids]"))),
+        ("sampler without an assert", traceback(SAMPLER).replace("device-side assert", "fault")),
+        ("quiet metrics", METRIC % ("computed", "0.0") + 'nanprobe_steps_total{rank="0"} 9.0'),
+        ("a capture's metric", METRIC % ("manual", "1.0")),
         ("masked rivals", with_logprobs(-0.1, 0.0, -0.2)),
         ("one forced token", with_logprobs(-0.1, -9999.0, -0.2)),
         ("echo", completion("Hi you", logprobs={"token_logprobs": [None, -1.5]})),

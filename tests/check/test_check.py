@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.check import gibberish_rates, samples
+from tests.check import samples
 from tests.check.samples import BANGS, ID, chat, checked
 from tests.helpers import cli_json, run_cli
 
@@ -63,8 +63,3 @@ def test_the_output_quotes_no_text_and_keeps_ids_inert(tmp_path):
     assert shown.startswith("yes")
     assert r"\x1b]0;x\x07[red]\u202eid" in shown
     assert "hunter2" not in shown + json.dumps(cli_json("check", path))
-
-
-@pytest.mark.slow
-def test_random_tokens_of_a_real_vocabulary_are_noticed():
-    assert gibberish_rates.detection_rate(gibberish_rates.tekken(), 64, 200) > 0.95

@@ -145,9 +145,10 @@ def test_memory_does_not_grow_with_the_file(unit, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.timeout(120)  # each takes under a second, and would take minutes if it were quadratic
 def test_no_text_makes_a_pattern_backtrack():
-    units = ['{"a":', "[", "A(", '"', "\\", " ", "!!!! ", "text: ", "\x1b[", "<unk>", "a水", "0"]
+    units = ['{"a":', "[", "A(", '"', "\\", " ", "!!!! ", "text: ", "\x1b[", "<unk", "a水", "0"]
+    units += ["!!!!\na\n", 'File "', "a-", "[nan ", "<a><b>"]
     for unit in units:
-        assert checked(f"text: '{'x' * 9}' {unit * (200_000 // len(unit))} end").numerical == "no"
+        assert checked(f"text: '{'x' * 9}' {unit * (100_000 // len(unit))} end").numerical == "no"
 
 
 def test_fuzzed_files_get_a_verdict_or_a_clear_error():

@@ -6,7 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nanprobe.check import Checked, Finding
+from nanprobe.check import Checked
+from nanprobe.check.request_ids import Match
 from nanprobe.incident.ranks import Event
 from nanprobe.operations.summary import summarize
 from nanprobe.reports import terminal
@@ -23,6 +24,7 @@ _THINK_TAG = (
     "model's --reasoning-parser. If it has one, check --chat-template, and that the request's "
     "chat_template_kwargs switch thinking the way that the parser expects."
 )
+_NO_TIE = "Neither a request's id nor a reply's time in this file leads to an incident."
 
 
 def advice(checked: Checked, folder: Path, events: Sequence[Event]) -> list[str]:
@@ -35,23 +37,22 @@ def advice(checked: Checked, folder: Path, events: Sequence[Event]) -> list[str]
             f"{folder} holds no incident. If the server ran under NANPROBE=1, give its folder "
             "with --incidents. If not, restart it with that, to record the next fault.",
         ]
-    if any(symptom.replies for symptom in checked.symptoms):
-        why = "No incident names this reply, but an incident keeps the ids of recent repeats only."
-    else:
-        why = "The file has no reply's id by which to find an incident."
-    latest = max(events, key=lambda event: event.origin.record.time).origin
-    return [
-        *lines,
-        f"{why} Compare times with: nanprobe list {shlex.quote(str(folder))}",
-        f"The latest incident there is {latest.record.id}: {summarize(latest.record)}",
-    ]
+    for origin in (event.origin for event in checked.nearby[:_SHOWN]):
+        lines.append(
+            f"No id ties it to the reply, but incident {origin.record.id} struck at about that "
+            f"time. {summarize(origin.record)} Next: nanprobe show {shlex.quote(str(origin.path))}"
+        )
+    if checked.nearby and not checked.nearby[_SHOWN:]:
+        return lines
+    why = "More incidents struck then." if checked.nearby else _NO_TIE
+    return [*lines, f"{why} Compare times with: nanprobe list {shlex.quote(str(folder))}"]
 
 
 def check_object(checked: Checked, advice: list[str]) -> dict[str, Any]:
     return {
         "numerical": checked.numerical,
         "symptoms": [asdict(symptom) for symptom in checked.symptoms],
-        "incidents": [_finding_object(finding) for finding in checked.findings],
+        "incidents": [_finding_object(*each) for each in checked.findings.items()],
         "advice": advice,
     }
 
@@ -66,19 +67,19 @@ def print_check(checked: Checked, advice: list[str]) -> None:
         if symptom.replies:
             lines.append(f"In {', '.join(symptom.replies)}")
         terminal.section(f"{symptom.name} ({where})", lines)
-    for finding in checked.findings[:_SHOWN]:
-        origin = finding.event.origin
-        terminal.section(f"Incident {origin.record.id}", list(_describe(finding)))
+    for event, requests in list(checked.findings.items())[:_SHOWN]:
+        origin = event.origin
+        terminal.section(f"Incident {origin.record.id}", list(_describe(event, requests)))
         terminal.line(f"Next: nanprobe show {shlex.quote(str(origin.path))}")
     if (hidden := len(checked.findings) - _SHOWN) > 0:
         terminal.line(f"and {hidden:,} more incidents; --json lists them all")
     terminal.section("Where to look", advice)
 
 
-def _describe(finding: Finding) -> Iterator[str]:
-    record = finding.event.origin.record
+def _describe(event: Event, requests: dict[str, Match]) -> Iterator[str]:
+    record = event.origin.record
     yield summarize(record)
-    matches = list(finding.matches.values())
+    matches = list(requests.values())
     for _, request, step, time, reader in matches[:_SHOWN]:
         verb = "It hit" if step == record.step or record.feeds else "A repeat of it hit"
         verb = "KV blocks that it spoilt were read by" if reader else verb
@@ -87,8 +88,8 @@ def _describe(finding: Finding) -> Iterator[str]:
         yield f"And {len(matches) - _SHOWN:,} more requests."
 
 
-def _finding_object(finding: Finding) -> dict[str, Any]:
-    origin = finding.event.origin
+def _finding_object(event: Event, requests: dict[str, Match]) -> dict[str, Any]:
+    origin = event.origin
     return {
         "id": origin.record.id,
         "path": str(origin.path),
@@ -96,6 +97,6 @@ def _finding_object(finding: Finding) -> dict[str, Any]:
         "requests": [
             {"id": request.id, "phase": request.phase, "kv_len": request.kv_len}
             | {"step": step, "time": time, "reader": reader.origin.record.id if reader else None}
-            for _, request, step, time, reader in finding.matches.values()
+            for _, request, step, time, reader in requests.values()
         ],
     }

@@ -153,4 +153,4 @@ def minimize(
     if as_json:
         common.print_json({"output": str(output), **asdict(result)})
     else:
-        print_minimized(result, output)
+        print_minimized(record, result, output)

@@ -74,7 +74,7 @@ def _parse(header: list[int], data: torch.Tensor, table: OperandTable) -> ArenaC
             continue
         if not at:
             omitted.append(operand.name)
-            omissions.append(f"{operand.name} did not fit in the arena.")
+            omissions.append(f"{operand.name} did not fit in arena_size.")
             continue
         if operand.keep is Keep.PAGES:
             tensor, ids = _pages(data, at, header, dtype, source)

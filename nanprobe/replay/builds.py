@@ -12,7 +12,7 @@ _VERSION = re.compile(r"\d[\w.+]{0,60}", re.ASCII)  # no other text may enter a 
 def describe_build(record: Record, kernel: Kernel) -> str:
     versions = recorded_versions(record).items()
     known = [f"{name} {version}" for name, version in versions if _VERSION.fullmatch(version)]
-    sentences = [f"The server had {', '.join(known)}."] if known else []
+    sentences = [f"It was recorded with {', '.join(known)}."] if known else []
     if fork := kernel.fork:
         sentences.append(
             f"vLLM's {kernel.name} is its own fork of {fork.project}, at the commit that "

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from nanprobe import reference
+from nanprobe.engines.profile import words_of
 from nanprobe.errors import NanprobeError, UnavailableError
 from nanprobe.incident import SnapshotState
 from nanprobe.incident.record import Batch, Link, Record, Request, SnapshotStatus
@@ -81,8 +82,10 @@ def _size_of(case: Case, requests: list[Request]) -> Size:
     return Size(len(requests), target.kv_len, target.query_len, len(case.padding))
 
 
-def _finding(size: Size, boundaries: dict[str, Shorter], ran_on: str) -> str:
+def _finding(size: Size, boundaries: dict[str, Shorter], ran_on: str, *, is_server: bool) -> str:
     what = "The kernel" if ran_on == "native" else "The reference"
+    if not is_server:  # where a call's rows need not be its samples or its tokens
+        return f"{what} still fails on the smallest case."
     count = "one request" if size.requests == 1 else f"{size.requests} requests, one of them"
     lengths = f"KV length {size.kv_len} and query length {size.query_len}"
     found = f"{what} still fails on {count} at {lengths}."
@@ -98,7 +101,7 @@ def _on_sharing(is_random: bool, random_fails: bool | None) -> str:
     if random_fails:
         return "Random operands fail too, so --random writes a case with no user data."
     verdict = "cannot be tried" if random_fails is None else "pass"
-    return f"Random operands {verdict}, so this case keeps the request's own activations."
+    return f"Random operands {verdict}, so this case keeps the recorded activations."
 
 
 def _record_of(
@@ -149,7 +152,8 @@ def minimize(
 
     requests = _requests_of(record, search, search.case, outcome.bad_rows)
     size = _size_of(search.case, requests)
-    finding = _finding(size, boundaries, baseline.runner.name)
+    is_server = words_of(record.environment).is_server
+    finding = _finding(size, boundaries, baseline.runner.name, is_server=is_server)
     result = Minimized(
         **vars(size),
         original=_size_of(search.original, _requests_of(record, search, search.original, [])),

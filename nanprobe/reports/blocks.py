@@ -63,6 +63,8 @@ def spans(value: object, length: int) -> list[tuple[str, bool]]:
     for word in _WORD.findall(text):
         opened = word.lstrip("(")
         core = opened.rstrip(").,;:")
+        if core.count("(") > core.count(")") and opened[len(core) :].startswith(")"):
+            core += ")"  # of a call
         if not core or _PLAIN.fullmatch(core):
             _extend(found, f" {word}", False)
             continue

@@ -1,13 +1,15 @@
 """A report's section on how to reproduce the fault."""
 
+import math
 import shlex
 from collections.abc import Iterator
 
-from nanprobe.engines.profile import profile_of
+from nanprobe.engines.profile import profile_of, words_of
 from nanprobe.incident import Cause
 from nanprobe.operations.summary import kv_lengths
 from nanprobe.reports.blocks import Block, Commands, Prose
 from nanprobe.reports.report import Report
+from nanprobe.text import duration
 
 
 def recipe(report: Report) -> Iterator[Block]:
@@ -17,15 +19,15 @@ def recipe(report: Report) -> Iterator[Block]:
         yield Prose(reproducer.build)
     if reproducer.test:
         yield Prose(
-            f"{reproducer.finding} This test makes random operands from seeds, and needs no model, "
-            "no server and no nanprobe.".lstrip()
+            f"{reproducer.finding} This test makes random operands from seeds, and needs neither "
+            "the model nor nanprobe.".lstrip()
         )
         # The quotes keep the shell from reading anything in it.
         opening, closing = "cat > test_kernel.py <<'EOF'", ["EOF", "pytest test_kernel.py"]
         yield Commands([opening, *reproducer.test.splitlines(), *closing])
     elif report.analysis:
         yield Prose(
-            "The saved operands run again with no model and no server. "
+            "The saved operands run again without the model. "
             + ("They are in this report's bundle." if report.snapshot else "")
         )
         share = ["nanprobe report INCIDENT -o bundle.zip --tensors  # by the reporter, if asked"]
@@ -37,23 +39,17 @@ def recipe(report: Report) -> Iterator[Block]:
                 "nanprobe minimize bundle.zip -o small.safetensors # the smallest failing case",
             ]
         )
-    phases = " and ".join(sorted({request.phase for request in record.batch.affected}))
-    traffic = f" The step was {phases}, at KV length {kv_lengths(record)}." if phases else ""
-    uptime = record.environment.get("uptime_seconds")
-    if isinstance(uptime, int | float):
-        traffic += f" It was step {record.step:,}, {_duration(uptime)} after the start."
+    words, uptime = words_of(record.environment), record.environment.get("uptime_seconds")
+    traffic = f"It struck in {words.step} {record.step:,}"
+    if isinstance(uptime, int | float) and 0 <= uptime < math.inf:
+        traffic += f", {duration(uptime)} after the start"
+    if phases := sorted({words.name_phase(each.phase) for each in record.batch.affected}):
+        traffic += f", in a {' and a '.join(phases)} at {words.length} {kv_lengths(record)}"
     if serve_command := profile_of(record.environment).serve_command:
         yield Prose(
-            f"To try it on a server, start with the options that the record shows.{traffic}"
+            f"To try it on a server, start with the options that the record shows. {traffic}."
         )
         audit = "NANPROBE_AUDIT=1 " if record.cause == Cause.MISMATCH else ""
         yield Commands([f"NANPROBE=1 {audit}{shlex.join(serve_command(record))}"])
     else:
-        yield Prose(f"To see it again, run the model under nanprobe.attach.{traffic}")
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{seconds:.0f} seconds"
+        yield Prose(f"To see it again, run the model under nanprobe.attach. {traffic}.")

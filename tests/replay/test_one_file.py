@@ -148,7 +148,7 @@ def test_a_report_holds_it_whole_and_keeps_private_versions_out(tmp_path):
     report = (tmp_path / "issue.md").read_text()
     assert (len(report) <= GITHUB_LIMIT, "acme" in report) == (True, False)
     inline = offline.test_in(report, tmp_path).read_text()
-    assert "The server had torch 2.14.0." in inline
+    assert "It was recorded with torch 2.14.0." in inline
     assert (
         inline.partition("import sys")[2] == script_of(case).read_text().partition("import sys")[2]
     )

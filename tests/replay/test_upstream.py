@@ -44,7 +44,7 @@ def test_a_prefill_is_the_call_that_vllms_wrapper_makes(tmp_path, backend):
     assert_same_call(path)
     script = script_of(path, tmp_path)
     assert f"vLLM's {backend} is its own fork of FlashAttention" in words_of(script)
-    assert "The server had vllm 0.35.0" in words_of(script)
+    assert "It was recorded with vllm 0.35.0" in words_of(script)
     assert offline.run_alone(script, upstream=True).returncode == 0
 
 

@@ -61,9 +61,18 @@ def test_triage_tells_its_pattern_in_them(folder):
 def test_the_reports(folder, tmp_path, suffix):
     text = report(folder, tmp_path / f"report.{suffix}").read_text()
     text = html.unescape(re.sub(r"(?s)<style>.*</style>|<[^>]*>", " ", text))
-    text = re.sub(r"(?s)How to reproduce.*Not watched", "", text)
     assert "1 of 2 samples hit" in text
     assert servers_words(text, folder) == []
+
+
+def test_replay_and_minimize(tmp_path):
+    model = nn.Linear(4, 4).half()
+    model.weight.data.fill_(9)
+    with nanprobe.attach(model, directory=tmp_path, level="deep"):
+        model(torch.full((3, 4), 6e4).half())
+    for command in (["replay"], ["minimize", "-o", tmp_path / "small.safetensors"]):
+        result = run_cli(*command, tmp_path)
+        assert (result.exit_code, servers_words(result.stdout, tmp_path)) == (0, [])
 
 
 def test_the_json_keys_stay(folder):

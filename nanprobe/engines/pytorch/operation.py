@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,12 +98,12 @@ def can_be_replayed(made: Made) -> bool:
     return made.op.namespace == "aten" and table.pure_name(name_of(made.op)) in table.NAMES
 
 
-def save(made: Made, room: int) -> tuple[Snapshot, SnapshotStatus]:
+def save(made: Made, of_module: dict[str, Any], room: int) -> tuple[Snapshot, SnapshotStatus]:
     tensors = _tensors(made)
     operands = {"output": (Role.OUTPUT, made.result)}
     for name, tensor in tensors.items():
         operands[name] = Role.INPUT if tensor.is_floating_point() else Role.INDEX, tensor
-    scalars = table.describe(_label(made), made.arguments, made.position)
+    scalars = of_module | table.describe(_label(made), made.arguments, made.position)
     scalars |= {"file": made.place.file, "line": made.place.line}
     snapshot, status = saving.save(ATEN.name, operands, scalars, made.result, room)
     # An operand's rows need not be the result's, and its -Inf was found to be a mask.

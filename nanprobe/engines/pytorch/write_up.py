@@ -26,7 +26,7 @@ def write_up(
         finding = operation.explain(made, made := operation.narrowed(made))
     # A module with a known formula replays better than an operation that is not in the table.
     if made and (operation.can_be_replayed(made) or not (site is own and own.scalars["function"])):
-        snapshot, status = operation.save(made, room)
+        snapshot, status = operation.save(made, site.scalars, room)
     else:
         operands = _operands(scene, trail, verdict)
         output = operands["output"][1] if "output" in operands else trail.bad

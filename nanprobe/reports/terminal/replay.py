@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nanprobe.engines.profile import words_of
 from nanprobe.incident.record import Record
 from nanprobe.operations.summary import summarize
 from nanprobe.reports import terminal
@@ -70,19 +71,25 @@ def _kernel_run(run: "KernelRun") -> str:
     return f"{verdict}: {run.kernel} failed in {run.failures} of {counted(run.runs, 'run')}"
 
 
-def print_minimized(result: "Minimized", output: Path) -> None:
+def print_minimized(record: Record, result: "Minimized", output: Path) -> None:
     terminal.line(result.conclusion, "bold")
-    before, random = result.original, result.random_operands_fail
-    facts: list[tuple[str, object]] = [("requests", f"{result.requests}, from {before.requests}")]
+    random = {True: "fails too", False: "passes", None: "cannot be tried"}
+    terminal.facts(
+        [
+            *(_sizes(result) if words_of(record.environment).is_server else ()),
+            ("ran on", f"{result.ran_on}, in {result.trials} trials"),
+            ("random", random[result.random_operands_fail]),
+            ("output", output),
+        ]
+    )
+
+
+def _sizes(result: "Minimized") -> Iterator[tuple[str, object]]:
+    before = result.original
+    yield "requests", f"{result.requests}, from {before.requests}"
     for label, name in (("KV length", "kv_len"), ("query length", "query_len")):
         text = f"{getattr(result, name)}, from {getattr(before, name)}"
         if (shorter := result.boundaries.get(name)) is not None:
             text += f"; {shorter.length} {shorter.verdict.replace('_', ' ')}"
-        facts.append((label, text))
-    facts += [
-        ("padding rows", f"{result.padding_rows}, from {before.padding_rows}"),
-        ("ran on", f"{result.ran_on}, in {result.trials} trials"),
-        ("random", {True: "fails too", False: "passes", None: "cannot be tried"}[random]),
-        ("output", output),
-    ]
-    terminal.facts(facts)
+        yield label, text
+    yield "padding rows", f"{result.padding_rows}, from {before.padding_rows}"

@@ -252,4 +252,4 @@ class _Files:
             raise
         except Exception:
             log_failure("writing a snapshot")
-            self.leave_out_snapshot("writing it failed; see the server's log")
+            self.leave_out_snapshot("writing it failed; see the log")

@@ -60,8 +60,8 @@ _NULL_BLOCK_FLAGS, _MISMATCH_FLAGS = -1, -2  # for a likeness, in place of a hit
 _NAMED_WEIGHTS = 8
 _TO_REPLAY = (Cause.COMPUTED, Cause.OVERFLOW)  # for these, the first whole snapshot is news
 _UNEXPLAINED = (*_TO_REPLAY, Cause.UNKNOWN)
-_NO_ARENA = "The arena was holding another fault, or this site's snapshots were being rationed."
-_READ_FAILED = "Reading it failed. See the server's log."
+_NO_ARENA = "Another fault was being saved, or snapshot_interval had not passed since the last."
+_READ_FAILED = "Reading it failed. See the log."
 
 # Looks into the adapters of a hit's requests: before its site if the flag is set, or else in it.
 SearchAdapters = Callable[[Hit, bool], WeightSearch]

@@ -138,9 +138,7 @@ class SnapshotReader:
             log_failure("looking up a site's weights")
             failed = Selection({})
             failed.missing.append("the weights")
-            failed.notes.append(
-                "Weights are left out: looking them up failed. See the server's log."
-            )
+            failed.notes.append("Weights are left out: looking them up failed. See the log.")
             return failed
         return weights if isinstance(weights, Selection) else Selection(weights)
 

@@ -1,6 +1,7 @@
 """The ledger and the arena on the device, and a reader for a copy of the ledger."""
 
 import functools
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,10 @@ from nanprobe.device import layout, ops
 from nanprobe.numerics.formats import DTYPES, values_of
 
 UNLIMITED = 1 << 60
+_PEAK_FORMS = {
+    x: (DTYPES.index(x), form) for x, form in ((torch.float16, "<e"), (torch.float32, "<f"))
+}
+_LARGEST_PEAK = torch.finfo(torch.float32).max
 
 
 class Buffers:
@@ -90,16 +95,15 @@ def site_words(page: NDArray[np.int64], sites: int) -> NDArray[np.int64]:
 
 def add_scans(words: NDArray[np.int64], scans: Sequence[tuple[int, torch.dtype, float]]) -> None:
     """Enter scans that the host made into the sites' words, after those of the probes."""
-    sites, dtypes, peaks = zip(*scans, strict=True)
-    is_half, at = np.array([dtype is torch.float16 for dtype in dtypes]), np.array(sites)
-    with np.errstate(over="ignore"):  # every other dtype's peak is kept as a float32
-        half, single = np.abs(peaks).astype(np.float16), np.abs(peaks).astype(np.float32)
-    bits = np.where(is_half, half.view(np.uint16), single.view(np.uint32)).astype(np.int64)
-    codes = np.where(is_half, DTYPES.index(torch.float16), DTYPES.index(torch.float32))
-    np.maximum.at(words[:, layout.SITE_PEAK], at, codes << 32 | bits + 1)
-    ran, first = np.unique(at, return_index=True)
-    orders = words[:, layout.SITE_ORDER]
-    orders[ran] = np.where(orders[ran], orders[ran], orders.max() + 1 + first)
+    flat = words.reshape(-1).data  # gives plain integers, several times as fast
+    launches = max(flat[layout.SITE_ORDER :: layout.SITE_WORDS])
+    for order, (site, dtype, peak) in enumerate(scans, launches + 1):
+        # Every other dtype's peak is kept as a float32, whose range may be too small for it.
+        code, form = _PEAK_FORMS.get(dtype) or _PEAK_FORMS[torch.float32]
+        bits = int.from_bytes(struct.pack(form, min(abs(peak), _LARGEST_PEAK)), "little")
+        at = site * layout.SITE_WORDS
+        flat[at + layout.SITE_ORDER] = flat[at + layout.SITE_ORDER] or order
+        flat[at + layout.SITE_PEAK] = max(flat[at + layout.SITE_PEAK], code << 32 | bits + 1)
 
 
 def read_hits(page: NDArray[np.int64]) -> list[LedgerHit]:

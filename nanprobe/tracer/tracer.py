@@ -68,7 +68,7 @@ class Tracer:
             site.operation.load()
         self._steps = 0
         self._pooled_rows = rows[layout.POOLED] if any(site.feeds for site in sites) else 0
-        self._open: tuple[Step, Page] | None = None
+        self._open: tuple[Step, Page | None] | None = None
         self._has_begun = False  # since the last `confirm_step`
         self._restarted: list[str] = []  # since the last step that was traced
         # What the device was last told.
@@ -134,6 +134,15 @@ class Tracer:
         self._mark_pooled_rows()
         self._has_begun = True
 
+    def begin_on_host(self, batch: StepBatch) -> None:
+        """Open a step that the host scans. It leaves the ledger alone, unless a ticket is out."""
+        if self._is_paused or self.background.is_paused or self.background.healthy.tickets.current:
+            self.begin(batch)
+            return
+        self.end()
+        self._steps += 1
+        self._open = Step(self._steps, time.time(), self._link.epoch, batch), None
+
     def confirm_step(self) -> None:
         """Check that `begin` ran. Call it after each real forward, from an independent hook."""
         if not self._has_begun:
@@ -179,6 +188,7 @@ class Tracer:
         """
         assert self._open is not None
         page = self._open[1]
+        assert page is not None
         if spare:
             page = spare.send()
         else:
@@ -192,11 +202,12 @@ class Tracer:
             if not was_paused:
                 self.buffers.begin(self._steps, 0, _PAUSED)
         elif page := self._readback.reserve():
-            self._open = Step(self._steps, time.time(), self._link.epoch, batch), page
+            self._open = opened = Step(self._steps, time.time(), self._link.epoch, batch), page
+            return opened
         else:
             self.coverage.add_gap("some steps", "the device fell too far behind the host")
             self.buffers.begin(self._steps, 0, _NO_ROWS)
-        return self._open
+        return None
 
     def _update_flags(self, ticket: Ticket | None, page: Page, now: float) -> None:
         """Send the sites' flags if they changed. With no ticket, old wanted flags may stay."""
@@ -214,7 +225,7 @@ class Tracer:
 
     def has_hit(self) -> bool:
         """Whether a probe has had a hit in the open step. It waits, so it is not for a server."""
-        return bool(self.buffers.ledger[layout.LAST_HIT])
+        return bool(self._open and self._open[1] and self.buffers.ledger[layout.LAST_HIT])
 
     def note(self, event: str, detail: str = "") -> None:
         self.background.history.add_event(self._steps, event, detail)

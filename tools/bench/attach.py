@@ -16,7 +16,7 @@ from bench.figures import Row, figure, paired, ratios, timed
 from nanprobe.numerics.formats import dtype_name
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SECONDS = {1: 25, 128: 50}  # by the number of tokens
+_SECONDS = {1: 20, 128: 45}  # by the number of tokens
 
 
 def rows() -> Iterator[Row]:
@@ -43,16 +43,19 @@ def compare(model: nn.Module, seconds: dict[int, int]) -> Iterator[Row]:
         for tokens, limit in seconds.items():
             ids = torch.arange(tokens)[None] + 3
             calls = {name: timed(functools.partial(each, ids)) for name, each in models.items()}
-            times = paired(calls, limit, is_warm=tokens > 1)
+            # The slow ones get rounds of their own, since each leaves the CPU's caches cold.
+            close = paired({name: calls[name] for name in names[1:3]}, limit)
+            del calls[names[1]]
+            times = paired(calls, limit / 2)
             base = times.pop("untraced")
             costs = {name: ratios(each, base) for name, each in times.items()}
+            ours, untraced = ratios(*close.values()), figure(close["untraced"], "ms")
             label = f"`attach` at `standard`, {dtype}, {tokens} token{'s' * (tokens > 1)}"
-            ours = costs.pop(names[1])
             yield Row(
                 label,
                 ours,
                 1.1 if tokens == 1 else 1.03,
-                beside={"untraced": figure(base, "ms"), **costs},
+                beside={"untraced": untraced, **costs},
             )
 
 

@@ -40,6 +40,7 @@ from nanprobe.tracer.step import Step
 from nanprobe.tracer.tracer import Tracer
 
 WAIT_SECONDS = 60.0
+_dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # set while it may trace
 _NO_HOOKS_RAN = (
     "they ran no hook, as in TorchScript, a CUDA graph, or code that was compiled before attach"
 )
@@ -56,7 +57,7 @@ class Hooks:
         self._judge, self._victims = Judge(plan, self._weights), Victims(self._weights)
         self._states = States(scans_all=settings.level == "light")
         self._process = os.getpid()
-        self._has_warned_of_fork = False
+        self._has_warned_of_fork = self._has_had_probes = False
         # A step lasts as long as the outermost watched call, its entry.
         self._entry: Watched | None = None
         self._thread = self._depth = 0  # the depth counts calls of the entry inside itself
@@ -76,13 +77,33 @@ class Hooks:
         self._installed = [self._install(each) for each in plan]
 
     def _install(self, watched: Watched) -> Installation:
+        """Wrap a module's call. With a hook, torch would take twice as long to make it.
+
+        Hooks are left for where torch.compile may have taken hold of the call already.
+        """
         module = watched.module
-        if watched.is_scanned:
+        if watched.is_scanned and (not watched.index or module._compiled_call_impl):
             hooks = (functools.partial(each, watched) for each in (self._before, self._after))
             return Installation(module, *hooks)
         call: Callable[..., Any] = module._call_impl
 
-        # Most modules are of this kind, and with a hook torch would take twice as long to call one.
+        def scan(*args: Any, **kwargs: Any) -> Any:
+            result = None
+            # The usual case takes the shortest way, since Python runs here with cold caches.
+            is_usual = not (is_dynamo_compiling() or _dynamo_callback())
+            if is_usual := is_usual and self._step is not None and watched is not self._entry:
+                self._enter_call(watched, args, kwargs)
+            else:
+                self._before(watched, module, args, kwargs)
+            try:
+                result = call(*args, **kwargs)
+            finally:
+                if is_usual:
+                    self._leave_call(watched, args, kwargs, result)
+                else:
+                    self._after(watched, module, args, kwargs, result)
+            return result
+
         def ride(*args: Any, **kwargs: Any) -> Any:
             """Only keep the call's tensors. The scan of its layer's result vouches for them."""
             result = call(*args, **kwargs)
@@ -93,7 +114,7 @@ class Hooks:
                 self._probes.observe(watched, args, kwargs, result)
             return result
 
-        return Installation(module, call=ride)
+        return Installation(module, call=scan if watched.is_scanned else ride)
 
     @property
     def is_in_forked_child(self) -> bool:
@@ -108,7 +129,7 @@ class Hooks:
         # Ctrl-C skips the closing hooks, so a step that is still open may be a dead one.
         may_begin = self._entry is None or watched is self._entry or not watched.index
         if may_begin and not self._is_examining and not _is_exporting():
-            self._open(watched, args, kwargs)
+            self._open(watched, args, kwargs, is_compiled=is_dynamo_compiling())
         if not is_dynamo_compiling() and self._step:
             self._enter(watched, args, kwargs)
 
@@ -122,7 +143,7 @@ class Hooks:
         if watched is self._entry:
             self._close(result)
 
-    def _open_step(self, entry: Watched, args: Any, kwargs: Any) -> None:
+    def _open_step(self, entry: Watched, args: Any, kwargs: Any, *, is_compiled: bool) -> None:
         try:
             if self._entry and _is_running(self._entry.module, again=entry is self._entry):
                 self._depth += entry is self._entry
@@ -130,7 +151,10 @@ class Hooks:
             if not self._may_open(entry):
                 return
             self._forget_step()
-            self._tracer.begin(describe_batch(args, kwargs))
+            # The first forward shows whether a part of the model is compiled.
+            has_probes = is_compiled or self._has_had_probes or not self.has_seen_a_forward
+            begin = self._tracer.begin if has_probes else self._tracer.begin_on_host
+            begin(describe_batch(args, kwargs))
             self._entry, self._thread, self._step = entry, threading.get_ident(), self._tracer.step
             self.has_seen_a_forward = True
             if step := self._step:  # a cache may be made late, so at 1, 2, 4, 8 and so on
@@ -176,6 +200,7 @@ class Hooks:
             self._depth -= 1
             return
         entry, is_bad = self._entry, self._is_bad
+        self._has_had_probes |= self._probes.has_run
         left = [result, *(state for state, _ in self._states.seen.values())]
         try:
             self._forget_step()
@@ -188,7 +213,8 @@ class Hooks:
             else:
                 self._victims.end_healthy_step()
             # An optimiser is about to change the weights that a compiled site's hit would need.
-            self._tracer.catch_up(WAIT_SECONDS, for_device=is_bad or torch.is_grad_enabled())
+            if is_bad or self._has_had_probes:
+                self._tracer.catch_up(WAIT_SECONDS, for_device=is_bad or torch.is_grad_enabled())
         except Exception:
             log_failure("ending a forward")
 
@@ -208,28 +234,26 @@ class Hooks:
             self._following = None
             following[1].__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
-    def _pause_following(self, *, is_paused: bool) -> None:
-        if self._following:
-            self._following[1].is_paused = is_paused
-
     def _enter_call(self, watched: Watched, args: Any, kwargs: Any) -> None:
-        if self._step is None or self._is_elsewhere():
+        if self._step is None or (threading.get_ident() != self._thread and self._is_elsewhere()):
             return
-        self._pause_following(is_paused=True)
+        if following := self._following:
+            following[1].is_paused = True
         try:
             state = self._states.copy([*args, *kwargs.values()])
             if watched.has_layers and not self._states.were_bad:
                 state = []  # or it would keep a whole old KV cache alive beside the new one
-            is_followed = self._is_deep or watched in self._judge.suspects or bool(self._following)
+            is_followed = self._is_deep or following is not None or watched in self._judge.suspects
             call = Call(watched, args, kwargs, state, is_followed)
             self._running.append((call, len(self._ran)))
-            if (tensor := call.input) is not None and tensor is not self._latest():
+            if not (args and args[0] is self._latest()) and (tensor := call.input) is not None:
                 self._scan_input(call, tensor)
-            if is_followed and self._step and not self._following:
+            if is_followed and self._step and not following:
                 self._following = call, Origins().__enter__()  # type: ignore[no-untyped-call]
         except Exception:
             self._give_up()
-        self._pause_following(is_paused=False)
+        if following:
+            following[1].is_paused = False
 
     def _scan_input(self, call: Call, tensor: Tensor) -> None:
         least, greatest = values.extremes(tensor)
@@ -242,7 +266,8 @@ class Hooks:
     def _leave_call(self, watched: Watched, args: Any, kwargs: Any, result: Any) -> None:
         if (step := self._step) is None or threading.get_ident() != self._thread:
             return
-        self._pause_following(is_paused=True)
+        if following := self._following:
+            following[1].is_paused = True
         try:
             call, before = self._pop(watched) or (Call(watched, args, kwargs, [], False), 0)
             call.result, call.has_returned = result, True
@@ -263,11 +288,12 @@ class Hooks:
                     if each[0].index in step.ticket.tokens:
                         self._probes.probe(*each)
             self._riding = []
-            if self._following and self._following[0] is call:
+            if following and following[0] is call:
                 self._stop_following()
         except Exception:
             self._give_up()
-        self._pause_following(is_paused=False)
+        if following:
+            following[1].is_paused = False
 
     def _pop(self, watched: Watched) -> tuple[Call, int] | None:
         """Take a call off the stack. If Dynamo ran only one of its two hooks, it is not there."""

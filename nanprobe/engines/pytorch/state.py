@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from nanprobe.engines.pytorch import values
 
 Holder = Any  # a list, a dictionary, or an object's __dict__
-Copy = list[tuple[list[Holder], list[Holder]]]  # for each argument, its holders and their copies
+Copy = list[tuple[list[Holder], list[Holder]]]  # holders, and their copies
+_ByKind = dict[Any, list[Holder]]
 _IMMUTABLE = frozenset({Tensor, nn.Parameter, type(None), bool, int, float, str, tuple})
 _NO_STATE = (Tensor, nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 # By its memory, each tensor that came finite into a step. If it is small, also what it held then.
@@ -42,7 +43,7 @@ class States:
     def __init__(self, *, scans_all: bool) -> None:
         """Without `scans_all`, the caller must keep a copy around each call that replaces some."""
         # By id, each argument of this step. It is held, so that its id stays its own.
-        self.seen: dict[int, tuple[object, list[Holder]]] = {}
+        self.seen: dict[int, tuple[object, _ByKind]] = {}
         self.were_bad = False  # some that was scanned in this step
         self._scans_all = scans_all
         self._held: list[_Held] = []
@@ -55,13 +56,14 @@ class States:
             if type(value) in _IMMUTABLE:
                 continue
             if (known := self.seen.get(id(value))) is None:
-                known = self.seen[id(value)] = value, []
+                known = self.seen[id(value)] = value, {dict: [], list: []}
                 self._visited.clear()
                 self._look_into([value], "", known[1], 0)
-            copy.append((known[1], [holder.copy() for holder in known[1]]))
+            for kind, holders in known[1].items():
+                copy.append((holders, [*map(kind.copy, holders)]))
         return copy
 
-    def _look_into(self, holder: Holder, attribute: str, holders: list[Holder], depth: int) -> None:
+    def _look_into(self, holder: Holder, attribute: str, holders: _ByKind, depth: int) -> None:
         for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
             name = key if type(key) is str else attribute
             if type(item) is Tensor:
@@ -79,7 +81,7 @@ class States:
                     if id(inner) in self._visited:
                         continue
                     self._visited.add(id(inner))
-                    holders.append(inner)
+                    holders[type(inner)].append(inner)
                     self._look_into(inner, name, holders, depth + 1)
 
     def earlier(self) -> Earlier:

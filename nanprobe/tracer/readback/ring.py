@@ -69,7 +69,8 @@ class LedgerRing:
         """Start the thread. It calls `tick` after each poll, and never during `consume`."""
         self._link, self._ledger, self._consume, self._tick = link, ledger, consume, tick
         self._free = deque(make_pages(link, ledger, _PAGES, ring_words(ledger, requests)))
-        self._in_flight: deque[tuple[Step, Page]] = deque()
+        self._in_flight: deque[tuple[Step, Page | None]] = deque()
+        self._blank = np.zeros(len(ledger), np.int64)
         self.is_device_dead = False
         self._polling = threading.Lock()
         self._stop = threading.Event()
@@ -86,8 +87,10 @@ class LedgerRing:
         self._link.hold(lengths, page.held_lengths[: len(lengths)])
         step.lengths_on_page = True
 
-    def send(self, step: Step, page: Page) -> None:
-        page.send(self._link, self._ledger)
+    def send(self, step: Step, page: Page | None) -> None:
+        """Queue a step. One with no page left the ledger alone, and only waits for its turn."""
+        if page:
+            page.send(self._link, self._ledger)
         self._in_flight.append((step, page))
 
     def poll(self) -> bool:
@@ -96,13 +99,13 @@ class LedgerRing:
             while self._in_flight and self._has_arrived(*self._in_flight[0]):
                 step, page = self._in_flight.popleft()
                 try:
-                    if step.lengths_on_page:
+                    if page and step.lengths_on_page:
                         step.batch.kv_lens = page.lengths[: len(step.batch.kv_lens)].copy()
-                    self._consume(step, page.words)
+                    self._consume(step, page.words if page else self._blank)
                 except Exception:
                     log_failure("reading the ledger")
                 finally:
-                    self._free.append(page)
+                    self._free.extend([page] if page else ())
             return not self._in_flight
 
     def wait(self, timeout: float, then: Callable[[], None] | None = None) -> bool:
@@ -119,7 +122,9 @@ class LedgerRing:
         self._stop.set()
         self._thread.join(timeout=1)
 
-    def _has_arrived(self, step: Step, page: Page) -> bool:
+    def _has_arrived(self, step: Step, page: Page | None) -> bool:
+        if page is None:
+            return True
         try:
             return self._link.has_arrived(page.event)
         except Exception:

@@ -92,11 +92,13 @@ def test_an_encoder_that_generate_calls_is_watched_and_the_decoder_is_its_victim
     assert verdict(incident) == ("encoder.final_layer_norm", "bad_weight")
 
 
-def test_a_healthy_eager_forward_runs_no_probe(tmp_path):
+def test_a_healthy_eager_forward_leaves_the_ledger_alone(tmp_path):
     model = build()
-    with nanprobe.attach(model, tmp_path), torch.profiler.profile() as profile:
+    with nanprobe.attach(model, tmp_path):
         model(**PADDED)
-    assert launches_in(profile) <= 1
+        with torch.profiler.profile() as profile:
+            model(**PADDED)
+    assert launches_in(profile) == 0
 
 
 def half_with_biases(layer, query, key):

@@ -186,6 +186,13 @@ def test_a_call_that_overwrote_its_input_is_not_run_again_on_that(tmp_path):
     assert "aten.add" not in evidence(incident)
 
 
+def test_a_hook_that_changes_a_modules_input_acts_once_when_it_is_run_again(tmp_path):
+    model = nn.Sequential(Apply(lambda x: x * 300))
+    model[0].register_forward_pre_hook(lambda _, given: given[0] * 300)
+    [incident] = trace(tmp_path, model, torch.ones(2, 4).half())
+    assert "x * 300))" in evidence(incident)
+
+
 def test_nothing_is_run_again_when_torch_compile_is_off(tmp_path):
     model, seen = Busy(len), []
     with torch.compiler.set_stance("force_eager"), nanprobe.attach(model, tmp_path) as tracer:

@@ -49,7 +49,10 @@ def compare(model: nn.Module, seconds: dict[int, int]) -> Iterator[Row]:
             times = paired(calls, limit / 2)
             base = times.pop("untraced")
             costs = {name: ratios(each, base) for name, each in times.items()}
-            ours, untraced = ratios(*close.values()), figure(close["untraced"], "ms")
+            ours, untraced = (
+                ratios(close[names[1]], close["untraced"]),
+                figure(close["untraced"], "ms"),
+            )
             label = f"`attach` at `standard`, {dtype}, {tokens} token{'s' * (tokens > 1)}"
             yield Row(
                 label,

@@ -25,7 +25,7 @@ from nanprobe.engines.pytorch import values
 from nanprobe.engines.pytorch.batch import describe_batch
 from nanprobe.engines.pytorch.blame import Judge
 from nanprobe.engines.pytorch.calls import Call
-from nanprobe.engines.pytorch.installation import Installation
+from nanprobe.engines.pytorch.installation import Installation, has_compiled_anything
 from nanprobe.engines.pytorch.origins import Origins
 from nanprobe.engines.pytorch.plan import Watched
 from nanprobe.engines.pytorch.probes import Probes
@@ -74,17 +74,19 @@ class Hooks:
             torch.compiler.disable(each)
             for each in (self._open_step, self._close_step, self._enter_call, self._leave_call)
         )
+        self._uses_hooks = has_compiled_anything()
         self._installed = [self._install(each) for each in plan]
 
     def _install(self, watched: Watched) -> Installation:
         """Wrap a module's call. With a hook, torch would take twice as long to make it.
 
-        Hooks are left for where torch.compile may have taken hold of the call already.
+        But only hooks are seen by every release's torch.compile, so the model itself has them, and
+        all modules do once anything is compiled.
         """
         module = watched.module
-        if watched.is_scanned and (not watched.index or module._compiled_call_impl):
-            hooks = (functools.partial(each, watched) for each in (self._before, self._after))
-            return Installation(module, *hooks)
+        if self._uses_hooks or not watched.index or module._compiled_call_impl:
+            hooks = (self._before, self._after) if watched.is_scanned else (None, self._ride)
+            return Installation(module, *(x and functools.partial(x, watched) for x in hooks))
         call: Callable[..., Any] = module._call_impl
 
         def scan(*args: Any, **kwargs: Any) -> Any:
@@ -105,13 +107,8 @@ class Hooks:
             return result
 
         def ride(*args: Any, **kwargs: Any) -> Any:
-            """Only keep the call's tensors. The scan of its layer's result vouches for them."""
             result = call(*args, **kwargs)
-            if not is_dynamo_compiling():
-                if self._step and threading.get_ident() == self._thread:
-                    self._riding.append((watched, args, kwargs, result))
-            elif self._entry is not None and not self._is_examining:
-                self._probes.observe(watched, args, kwargs, result)
+            self._ride(watched, module, args, kwargs, result)
             return result
 
         return Installation(module, call=scan if watched.is_scanned else ride)
@@ -143,6 +140,20 @@ class Hooks:
         if watched is self._entry:
             self._close(result)
 
+    def _ride(self, watched: Watched, _: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        """Only keep a call's tensors. The scan of its layer's result vouches for them."""
+        if not is_dynamo_compiling():
+            if self._step and threading.get_ident() == self._thread:
+                self._riding.append((watched, args, kwargs, result))
+        elif self._entry is not None and not self._is_examining:
+            self._probes.observe(watched, args, kwargs, result)
+
+    def _change_to_hooks(self) -> None:
+        self._uses_hooks = True
+        for watched in self._plan[1:]:
+            self._installed[watched.index].remove()
+            self._installed[watched.index] = self._install(watched)
+
     def _open_step(self, entry: Watched, args: Any, kwargs: Any, *, is_compiled: bool) -> None:
         try:
             if self._entry and _is_running(self._entry.module, again=entry is self._entry):
@@ -151,6 +162,8 @@ class Hooks:
             if not self._may_open(entry):
                 return
             self._forget_step()
+            if not (self._uses_hooks or entry.index) and (is_compiled or has_compiled_anything()):
+                self._change_to_hooks()
             # The first forward shows whether a part of the model is compiled.
             has_probes = is_compiled or self._has_had_probes or not self.has_seen_a_forward
             begin = self._tracer.begin if has_probes else self._tracer.begin_on_host

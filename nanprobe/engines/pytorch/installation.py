@@ -12,6 +12,10 @@ from torch.utils.hooks import RemovableHandle
 _COPIERS = ("__reduce_ex__", "__deepcopy__", "_replicate_for_data_parallel")
 
 
+def has_compiled_anything() -> bool:
+    return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
 class Installation:
     """All that was added to one module."""
 
@@ -29,9 +33,10 @@ class Installation:
         if call:
             self._attributes["_call_impl"] = call
         else:
-            self._handles += [
-                module.register_forward_pre_hook(before, with_kwargs=True),
-                module.register_forward_hook(after, with_kwargs=True, always_call=True),
+            is_paired = before is not None
+            self._handles = [
+                module.register_forward_hook(after, with_kwargs=True, always_call=is_paired),
+                *([module.register_forward_pre_hook(before, with_kwargs=True)] if before else []),
             ]
         if not hasattr(type(module), "__prepare_scriptable__"):
             self._attributes["__prepare_scriptable__"] = functools.partial(self._scriptable)
@@ -39,7 +44,7 @@ class Installation:
             each.nanprobe_installation = self
         # Code that torch.compile made earlier does not check for new hooks. It does check for a
         # `forward` on the instance, and so is compiled again, this time with them.
-        if torch._dynamo.utils.counters["stats"]["unique_graphs"] and "forward" not in vars(module):
+        if has_compiled_anything() and "forward" not in vars(module):
             self._attributes["forward"] = module.forward
         # Another `attach` may be open on the same module.
         self._hidden = {name: vars(module)[name] for name in self._attributes.keys() & vars(module)}

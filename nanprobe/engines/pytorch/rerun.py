@@ -104,6 +104,8 @@ def _read_and_run(
     fresh = types.FunctionType(_call.__code__.replace(), globals())
     # Dynamo turns this check off for the whole process, and itself draws Python's random numbers.
     validates, chance = Distribution._validate_args, random.getstate()
+    statistics = torch._dynamo.utils.counters["stats"]
+    graphs = statistics["unique_graphs"]  # by which `attach` tells that the user compiles
     try:
         # Dynamo puts these calls off until after the graph, and so they are never made.
         put_off = torch._dynamo.config.patch(reorderable_logging_functions={print, warnings.warn})
@@ -119,6 +121,7 @@ def _read_and_run(
     finally:
         Distribution.set_default_validate_args(validates)
         random.setstate(chance)
+        statistics["unique_graphs"] = graphs
     raise CannotRerunError("torch.compile is turned off")
 
 

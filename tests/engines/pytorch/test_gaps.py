@@ -10,7 +10,7 @@ from torch import nn
 
 import nanprobe
 from tests.engines.pytorch.toys import Apply, trace, verdicts
-from tests.helpers import cli_json
+from tests.helpers import cli_json, evidence
 
 Slotted = dataclasses.make_dataclass("Slotted", ["y"], slots=True)
 PACKS = {
@@ -87,6 +87,22 @@ def test_a_model_with_one_compiled_layer_has_one_incident(tmp_path, which):
     model.layers[which].compile(backend="aot_eager")
     with torch.no_grad():
         assert verdicts(trace(tmp_path, model, torch.randn(8, 4))) == [("layers.0.1", "computed")]
+
+
+def test_an_eager_model_in_a_process_that_has_compiled_something_else(tmp_path):
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))
+    [incident] = trace(tmp_path, stack(), torch.randn(8, 4))
+    assert verdicts([incident]) == [("layers.0.1", "computed")]
+    assert "aten.sqrt" in evidence(incident)
+
+
+def test_a_model_that_is_compiled_inside_the_block(tmp_path):
+    torch.compiler.reset()
+    model, x = stack(), torch.randn(8, 4)
+    with torch.no_grad(), nanprobe.attach(model, tmp_path):
+        model(x[:0])
+        torch.compile(model, backend="eager")(x)
+    assert verdicts(cli_json("list", tmp_path)) == [("layers.0.1", "computed")]
 
 
 def test_a_direct_call_of_forward(tmp_path):

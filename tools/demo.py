@@ -1,5 +1,6 @@
-"""The main job from end to end: a server, a planted fault, its smallest case, and the cure."""
+"""The main job from end to end: a server, a planted fault, its report, and the cure."""
 
+import re
 import shutil
 import tempfile
 import time
@@ -51,6 +52,10 @@ def main(threshold: int, kernels: str, output: Path | None) -> None:
         _contain(output, fault, kernels)
     except RigError as error:
         raise click.ClickException(str(error)) from None
+    click.echo(
+        f"\nThe incidents and the report are in {output}.\n"
+        "docs/guide/first-incident.md says how to try the commands on them."
+    )
 
 
 def _investigate(output: Path, incidents: Path, rig: Offline, fault: Fault) -> None:
@@ -68,6 +73,24 @@ def _investigate(output: Path, incidents: Path, rig: Offline, fault: Fault) -> N
     nanprobe("replay", snapshot)
     _heading("6. What is the smallest case that fails?")
     nanprobe("minimize", snapshot, "-o", output / "small.safetensors")
+    _heading("7. What does the kernel's maintainer get?")
+    nanprobe("report", incidents, "-o", output / "issue.md")
+    _run_the_test(output / "issue.md", rig, fault)
+
+
+def _run_the_test(report: Path, rig: Offline, fault: Fault) -> None:
+    text, test = report.read_text(encoding="utf-8"), report.with_name("test_kernel.py")
+    if not (inline := re.search(r"(?ms)<<'EOF'\n(.*?)^EOF$", text)):
+        raise click.ClickException(f"{report} holds no test.")
+    test.write_text(inline[1], encoding="utf-8")
+    click.echo(f"Its title: {text.splitlines()[0].removeprefix('# ')}")
+    click.echo("It holds a test, which runs here without vLLM, on FlashAttention's stand-in.")
+    for faults, when in (([fault], "With the fault"), ([], "With the fault taken out")):
+        click.echo(f"{when}:\n$ python {test}")
+        done = rig.run(test, faults=faults, upstream=True)
+        click.echo(done.stdout, nl=False)
+        if done.returncode != len(faults):
+            raise click.ClickException(f"It exited with {done.returncode}.\n{done.stderr}")
 
 
 def _serve(output: Path, incidents: Path, fault: Fault, kernels: str) -> None:
@@ -95,7 +118,7 @@ def _serve(output: Path, incidents: Path, fault: Fault, kernels: str) -> None:
 
 
 def _contain(output: Path, fault: Fault, kernels: str) -> None:
-    _heading("7. The same fault again, with NANPROBE_CONTAIN=retry")
+    _heading("8. The same fault again, with NANPROBE_CONTAIN=retry")
     prompt, incidents = _long_prompt(fault), output.absolute() / "contained" / "incidents"
     env = {"NANPROBE_DIR": str(incidents), "NANPROBE_CONTAIN": "retry"}
     with _server(output, "contained", fault, kernels, **env) as server:

@@ -173,6 +173,10 @@ class Hit:
         return bool(self.ledger.generation)
 
     @property
+    def has_snapshot(self) -> bool:
+        return self.has_operands or self.examined is not None
+
+    @property
     def bad_input(self) -> bool:
         return bool(self.ledger.flags & layout.BAD_INPUT)
 

@@ -134,7 +134,10 @@ class Origins(TorchDispatchMode):
     def _copy(self, tensor: Tensor) -> Tensor:
         if (original := values.dense(tensor)) is None or not original.numel():
             return tensor
-        copy = tensor.detach().clone()
+        try:
+            copy = tensor.detach().clone()
+        except torch.OutOfMemoryError:  # then the operation seems to have been given its result
+            return tensor
         self.stand_in(copy, original)
         return copy
 

@@ -12,11 +12,13 @@ import inspect
 import linecache
 import random
 import re
+import threading
 import types
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -29,6 +31,7 @@ from nanprobe.engines.pytorch.origins import Made, Origin, Origins, Place
 from nanprobe.engines.pytorch.state import Earlier
 
 _MOST_MODULES = 128  # reading more would take Dynamo minutes
+_MOST_NODES = 4000  # likewise, as for a loop over the tokens, which it unrolls
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
@@ -39,6 +42,10 @@ class CannotRerunError(Exception):
 class _FinishedError(Exception):
     def __init__(self, origin: Origin | None, first: Made | None) -> None:
         self.origins = origin, first
+
+
+class _TooLong(BaseException):
+    """Dynamo would take any ordinary exception for the user's, or wrap it."""
 
 
 class _Answer(nn.Module):
@@ -109,13 +116,15 @@ def _read_and_run(
     try:
         # Dynamo puts these calls off until after the graph, and so they are never made.
         put_off = torch._dynamo.config.patch(reorderable_logging_functions={print, warnings.warn})
-        with put_off, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with put_off, _bounded(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             compiled = torch.compile(fresh, backend=backend, fullgraph=True, dynamic=False)
             compiled(module, call.args, call.kwargs, torch.zeros((), device="cpu"))
     except _FinishedError as finished:
         return finished.origins
     except CannotRerunError:
         raise
+    except _TooLong:
+        raise CannotRerunError("it has too many operations") from None
     except Exception as error:
         raise CannotRerunError("its Python cannot be told apart from its side effects") from error
     finally:
@@ -123,6 +132,18 @@ def _read_and_run(
         random.setstate(chance)
         statistics["unique_graphs"] = graphs
     raise CannotRerunError("torch.compile is turned off")
+
+
+def _bounded() -> contextlib.AbstractContextManager[Any]:
+    """Stop Dynamo when its graph grows too long. It has no limit of its own."""
+    create, thread = fx.Graph.create_node, threading.get_ident()
+
+    def create_node(graph: fx.Graph, *args: Any, **kwargs: Any) -> fx.Node:
+        if len(graph.nodes) >= _MOST_NODES and threading.get_ident() == thread:
+            raise _TooLong
+        return create(graph, *args, **kwargs)
+
+    return mock.patch.object(fx.Graph, "create_node", create_node)
 
 
 def _call(module: nn.Module, args: Any, kwargs: Any, zero: Tensor) -> Any:

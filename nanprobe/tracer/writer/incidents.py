@@ -99,9 +99,7 @@ class IncidentWriter:
         """Turn a hit into an incident. Return False if it only repeats an earlier one."""
         alike = self._incidents_like(hit.likeness)
         writer = self._writer_of(hit.read)
-        if not (
-            hit.has_operands or hit.examined
-        ):  # then only its writer could tell it from the last one
+        if not hit.has_snapshot:  # then only its writer could tell it from the last one
             known = writer if _is_reader(hit) else None
             if same := [name for name in alike if self._outbox.record(name).written_by == known]:
                 self._count_hit(same[-1], hit)
@@ -364,9 +362,7 @@ class IncidentWriter:
         return self._outbox.publish(record, timeline, snapshot, advice)
 
     def _count_hit(self, name: str, hit: Hit) -> None:
-        self._count(
-            name, hit.step, hit.affected, is_examined=hit.has_operands or bool(hit.examined)
-        )
+        self._count(name, hit.step, hit.affected, is_examined=hit.has_snapshot)
         self._note_poison(self._outbox.record(name), hit)
 
     def _count(self, name: str, step: Step, affected: list[int], *, is_examined: bool) -> None:

@@ -193,6 +193,22 @@ def test_a_hook_that_changes_a_modules_input_acts_once_when_it_is_run_again(tmp_
     assert "x * 300))" in evidence(incident)
 
 
+@pytest.mark.slow
+def test_a_long_loop_is_given_up_on_and_torch_compile_still_works(tmp_path):
+    def scan(x):
+        for _ in range(100_000):
+            x = x.sqrt()
+        return x
+
+    [incident] = trace(tmp_path, Apply(scan), -torch.ones(1, 1))
+    assert "it has too many operations" in evidence(incident)
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda each, _: graphs.append(each) or each)(
+        torch.ones(1)
+    )
+    assert len(graphs) == 1
+
+
 def test_nothing_is_run_again_when_torch_compile_is_off(tmp_path):
     model, seen = Busy(len), []
     with torch.compiler.set_stance("force_eager"), nanprobe.attach(model, tmp_path) as tracer:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from nanprobe.check.symptoms import Sign, Verdict
 
 _ABOVE_ZERO = r'(?=(?:_total)?(?:\{(?![^}]{0,400}"manual")[^}]{0,400}+\})? +[1-9])'
-_FAULT = r"(?=.{0,400}? Incident in )(?=.{0,300}?(?:NaN or Inf|overflowed|no candidate|far from))"
+_FAULT = r"(?=.{0,400}? Incident in )(?=.{0,300}?(?:NaN|overflowed|no candidate|far from|went bad))"
 # The detail quotes what is matched, so all that varies is in a lookahead.
 _MESSAGES: list[tuple[str, Verdict, str]] = [
     ("nan_json_error", "yes", "Out of range float values are not JSON compliant(?!: -inf)"),
@@ -34,7 +34,9 @@ class Messages:
         """Judge `text`, which is the part of `line` that is neither a prompt nor a reply."""
         for name, verdict, pattern in _PATTERNS:
             if match := pattern.search(text):
-                yield Sign(name, verdict, f'The file has "{match[0].rstrip(": ")}".')
+                is_own_line = match[0] == "nanprobe: "
+                what = "nanprobe's line about an incident" if is_own_line else f'"{match[0]}"'
+                yield Sign(name, verdict, f"The file has {what}.")
         if frames := _FRAME.findall(line):
             # CUDA reports an assert late, so one that surfaces in a sampler may be any kernel's.
             self._sampling = "possible" if _SAMPLING.search(frames[-1]) else "no"

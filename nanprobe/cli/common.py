@@ -123,12 +123,13 @@ def load_earliest(path: Path | None) -> Event:
     if event.origin.path == path and path.is_dir():
         return _with_other_ranks(event)
     among = f"{counted(len(events), 'incident')} in {path}"
-    if wants_latest:
+    if len(events) == 1:
+        if path.is_dir():
+            note(f"Taking the only incident in {path}.")
+    elif wants_latest:
         note(f"Taking the one that struck last, of {among}.")
-    elif len(events) > 1:
+    else:
         note(f"Taking the earliest origin of {among}. --latest takes the one that struck last.")
-    elif path.is_dir():
-        note(f"Taking the earliest origin of {among}.")
     return event
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from nanprobe.text import clipped
 
 _PLAIN = re.compile(r"(?!GH-\d)[A-Z0-9]+(?:['/-][A-Z0-9]+)*|\d[\d,.]*(?:e[+-]?\d+|%)?", re.I | re.A)
+_BEFORE_SOURCE = re.compile(r"\.py:\d+: (?=\S)")  # what follows is a line of that file
 _WORD = re.compile(r"\[[\d, ]+\]\S*|\S+")  # a shape counts as one
 
 
@@ -59,6 +60,12 @@ def spans(value: object, length: int) -> list[tuple[str, bool]]:
     text = clipped(value, length)
     if isinstance(value, Code):
         return [(text, True)] if text.strip() else []
+    if source := _BEFORE_SOURCE.search(text):
+        return [
+            *spans(text[: source.end() - 1], length),
+            (" ", False),
+            (text[source.end() :], True),
+        ]
     found: list[tuple[str, bool]] = []
     for word in _WORD.findall(text):
         opened = word.lstrip("(")

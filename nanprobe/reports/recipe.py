@@ -44,7 +44,9 @@ def recipe(report: Report) -> Iterator[Block]:
     if isinstance(uptime, int | float) and 0 <= uptime < math.inf:
         traffic += f", {duration(uptime)} after the start"
     if phases := sorted({words.name_phase(each.phase) for each in record.batch.affected}):
-        traffic += f", in a {' and a '.join(phases)} at {words.length} {kv_lengths(record)}"
+        is_cut = any(link.relation == "minimized_from" for link in record.links)
+        traffic += ". Cut down, it is" if is_cut else ", in"
+        traffic += f" a {' and a '.join(phases)} at {words.length} {kv_lengths(record)}"
     if serve_command := profile_of(record.environment).serve_command:
         yield Prose(
             f"To try it on a server, start with the options that the record shows. {traffic}."

@@ -65,6 +65,11 @@ def test_the_reports(folder, tmp_path, suffix):
     assert servers_words(text, folder) == []
 
 
+def test_a_line_of_source_is_one_piece_of_code(folder, tmp_path):
+    text = report(folder, tmp_path / "report.md").read_text()
+    assert ": `return torch.where(x.abs() > 1e6, math.nan, x)`" in text
+
+
 def test_replay_and_minimize(tmp_path):
     model = nn.Linear(4, 4).half()
     model.weight.data.fill_(9)

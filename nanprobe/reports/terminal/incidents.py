@@ -48,7 +48,7 @@ def print_event(event: Event) -> None:
         terminal.line(f"Next: nanprobe show {shlex.quote(str(event.writer.origin.path))}")
     elif event.origin.snapshot_path:
         terminal.line(f"Next: nanprobe replay {shlex.quote(str(event.origin.snapshot_path))}")
-    terminal.line(f"To file it: nanprobe report {shlex.quote(str(event.origin.path))} -o report.md")
+    terminal.line(f"To file it: nanprobe report {shlex.quote(str(event.origin.path))} -o issue.md")
     terminal.section("Until it is fixed", mitigation_of(event))
 
 

@@ -47,7 +47,7 @@ def _replay_facts(record: Record, result: "ReplayResult") -> Iterator[tuple[str,
     yield "recorded", summarize(record)
     yield "reference", result.reference
     if details.verdict != "unavailable":
-        yield "rows", f"{details.rows:,} run in float32, {details.bad_rows:,} recorded bad"
+        yield "rows", f"{details.rows:,} computed again, of which {details.bad_rows:,} had been bad"
     if details.relative_error is not None:
         yield "agreement", f"relative error {details.relative_error:.2g} on finite values"
     if worst := details.agreement:
@@ -86,10 +86,10 @@ def print_minimized(record: Record, result: "Minimized", output: Path) -> None:
 
 def _sizes(result: "Minimized") -> Iterator[tuple[str, object]]:
     before = result.original
-    yield "requests", f"{result.requests}, from {before.requests}"
+    yield "requests", f"{result.requests} (was {before.requests})"
     for label, name in (("KV length", "kv_len"), ("query length", "query_len")):
-        text = f"{getattr(result, name)}, from {getattr(before, name)}"
+        text = f"{getattr(result, name)} (was {getattr(before, name)})"
         if (shorter := result.boundaries.get(name)) is not None:
             text += f"; {shorter.length} {shorter.verdict.replace('_', ' ')}"
         yield label, text
-    yield "padding rows", f"{result.padding_rows}, from {before.padding_rows}"
+    yield "padding rows", f"{result.padding_rows} (was {before.padding_rows})"

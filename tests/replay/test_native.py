@@ -72,6 +72,13 @@ def test_blocks_that_lie_beyond_the_devices_memory_move_down_and_say_so(tmp_path
     assert "moved to low ids, since their own need 34.3 GiB" in result["native_details"]["notes"][0]
 
 
+def test_pages_that_were_not_kept_hold_zeros_and_not_what_the_memory_held(tmp_path):
+    path = cases.paged(tmp_path, "FLASHINFER_MLA", [(1, 40)], first_block=9)
+    dirty = "import torch; torch.use_deterministic_algorithms(True)\n"  # torch.empty gives NaN
+    reads_a_wrong_page = in_decode("result += given['kv_cache'][1:9].sum()")
+    assert offline.replay(path, prelude=dirty + reads_a_wrong_page)["native"] == "not_reproduced"
+
+
 def test_another_backend_gives_the_flag_only_if_it_passes():
     options = ["--backend", "trtllm_ragged"]
     avoided = offline.replay(PREFILL, options=options, prelude=ONLY_FA4)

@@ -99,17 +99,16 @@ class Call:
         self.layouts[name] = Layout(tensor.dtype, [*tensor.shape], [*tensor.stride()], _at(like))
 
     def add_scattered(
-        self, name: str, kept: Saved, ids: list[int], wanted: Iterable[int], strides: list[int]
+        self, name: str, kept: Saved, ids: list[int], read: Iterable[int], strides: list[int]
     ) -> None:
-        """Puts the entries of axis 0 at `ids`, and zeros at the other `wanted` ones."""
-        blank, tensor = sorted(set(wanted) - set(ids)), kept.tensor
-        if len(ids) != len(tensor) or min([*ids, *blank, *strides]) < 0:
+        """Put the entries of axis 0 at `ids`, among zeros that reach the last one to be `read`."""
+        places, tensor = [*ids, *read], kept.tensor
+        if len(ids) != len(tensor) or min([*places, *strides]) < 0:
             raise UnavailableError(f"the ids or strides of {name} do not fit it")
-        shape = [max(ids + blank) + 1, *tensor.shape[1:]]
+        shape = [max(places) + 1, *tensor.shape[1:]]
         self.layouts[name] = Layout(tensor.dtype, shape, strides, _at(kept))
         self.stored[name] = as_integers(tensor).contiguous()
         self.stored[f"{name}.ids"] = torch.tensor(ids, dtype=torch.int64)
-        self.stored[f"{name}.blank_ids"] = torch.tensor(blank, dtype=torch.int64)
 
     def share_memory(self) -> None:
         """Turn the operands that overlap into views of one buffer, as the server had them."""

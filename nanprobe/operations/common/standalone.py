@@ -40,14 +40,13 @@ def place(
 ) -> torch.Tensor:
     """Put an operand on the device, with its original strides, alignment and gap bytes."""
     elements = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = torch.empty(elements * dtype.itemsize + 256, dtype=torch.uint8, device=device)
+    memory = torch.zeros(elements * dtype.itemsize + 256, dtype=torch.uint8, device=device)
     span = memory[(address_mod_256 - memory.data_ptr()) % 256 :][: len(memory) - 256]
     tensor = span.view(dtype).as_strided(shape, strides)
     if name not in stored:  # an output: NaN until the kernel writes it
         span.fill_(0xFF)
-    elif f"{name}.ids" in stored:  # pages or experts, each at its original index
+    elif f"{name}.ids" in stored:  # pages or experts, each at its original index, among zeros
         bits, ids = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")), stored[f"{name}.ids"]
-        bits[stored[f"{name}.blank_ids"]] = 0
         bits[ids] = stored[name].view(bits.dtype).view(len(ids), *shape[1:]).to(device)
     else:
         span.copy_(stored[name].view(torch.uint8))

@@ -11,7 +11,7 @@ from nanprobe.operations.common.call import Call, integer, real, require_bounds
 
 
 def add_cache(call: Call, snapshot: Snapshot) -> None:
-    """Add a KV cache that ends at the table's last block. Only the table's blocks are filled."""
+    """Add a KV cache that ends at the table's last block."""
     pages, table = snapshot.operand("kv_cache"), snapshot.operand("block_table").tensor
     if pages.tensor.dtype not in FLOATS:
         raise UnavailableError("the KV cache mixes number formats, which these kernels do not read")

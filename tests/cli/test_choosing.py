@@ -12,7 +12,6 @@ from tests.reports.incidents import BUNDLE
 
 OLD = "20200101T000000Z-step5-rank0-0ba4ab"
 NEW = "20200301T000000Z-step7-rank0-0b77cc"
-NOW = datetime.now(UTC)
 
 
 def repeated_at(time):
@@ -20,10 +19,15 @@ def repeated_at(time):
 
 
 @pytest.fixture
-def folder(make_incident, monkeypatch):
+def now():
+    return datetime.now(UTC)
+
+
+@pytest.fixture
+def folder(make_incident, monkeypatch, now):
     """The default folder. The older incident struck again an hour ago."""
     make_incident(NEW, time="2020-03-01T00:00:00+00:00", step=7)
-    repeats = repeated_at(NOW - timedelta(hours=1))
+    repeats = repeated_at(now - timedelta(hours=1))
     root = make_incident(OLD, time="2020-01-01T00:00:00+00:00", repeats=repeats).parent
     monkeypatch.setenv("NANPROBE_DIR", str(root))
     return root
@@ -83,9 +87,9 @@ def test_a_victims_id_leads_to_the_origin_also_in_a_bundle():
     )
 
 
-def test_latest_goes_by_the_last_repeat(folder, make_incident):
+def test_latest_goes_by_the_last_repeat(folder, make_incident, now):
     assert cli_json("show", "--latest")["id"] == OLD
-    make_incident("just-now", time=NOW.isoformat(), step=99)
+    make_incident("just-now", time=now.isoformat(), step=99)
     assert [cli_json(each, "--latest")["id"] for each in ("show", "replay")] == ["just-now"] * 2
     assert cli_json("show")["id"] == OLD
     assert "--latest" in run_cli("show").stderr
@@ -105,8 +109,8 @@ def test_since(folder, since, ids):
     assert [each["id"] for each in cli_json("list", "--since", since)] == ids
 
 
-def test_list_says_when_each_last_struck(folder):
-    then = f"{NOW - timedelta(hours=1):%Y-%m-%d %H:%M:%S} UTC"
+def test_list_says_when_each_last_struck(folder, now):
+    then = f"{now - timedelta(hours=1):%Y-%m-%d %H:%M:%S} UTC"
     _, old, new = run_cli("list").stdout.splitlines()
     assert (old.endswith(then), new.endswith("2020-03-01 00:00:00 UTC")) == (True, True)
     assert run_cli("list", "--since", "1m").stdout.endswith(f"The last did at {then}.\n")

@@ -134,7 +134,8 @@ def describe_site(origin: Origin) -> str:
     version = re.search(r"\bFA\d\b", origin.backend)
     kernel = version[0] if version else origin.backend
     title = kind_named(origin.kind).title
-    return title.format(site=origin.site, backend=origin.backend, kernel=kernel)
+    site = f"module {origin.site}" if origin.site[:1].isdigit() else origin.site  # in a Sequential
+    return title.format(site=site, backend=origin.backend, kernel=kernel)
 
 
 def describe_containment(contained: Contained) -> str:

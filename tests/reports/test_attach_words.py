@@ -85,3 +85,10 @@ def test_the_json_keys_stay(folder):
     assert incident.keys() == cli_json("show", GOLDEN).keys()
     assert incident["summary"].endswith("at sequence length 40.")
     assert incident["batch"]["requests"][1]["kv_len"] == 40
+
+
+def test_the_log_reads_as_sentences_where_a_modules_name_is_a_number(tmp_path, caplog):
+    with nanprobe.attach(model := nn.Sequential(Spoil()), tmp_path, level="deep"):
+        model(torch.tensor([1e9]))
+    assert "Module 0 (Spoil) produced NaN" in caplog.text
+    assert "math.nan, x). Incident in" in caplog.text

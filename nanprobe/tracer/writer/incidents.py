@@ -119,7 +119,7 @@ class IncidentWriter:
             return False
         advice = self._containment.poison_advice if self._poisons_cache(record, hit) else ""
         if hit.examined and hit.examined.names_operation:
-            advice = finding.evidence[0]
+            advice = finding.evidence[0].removesuffix(".") + "."  # it may end in a line of code
             self._link_to_operation(record, hit)
         snapshot = saved.snapshot if saved else None
         self._publish(record, timeline or self._timeline(history), snapshot, advice)

@@ -12,9 +12,11 @@ import functools
 import importlib
 import inspect
 import itertools
+import logging
 import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 from nanprobe.engines.common.patching import observe
 from nanprobe.engines.vllm.profile import PROFILE
@@ -71,7 +73,8 @@ def finish(config: VllmConfig) -> dict[str, dict[str, list[str]]]:
     """Give, for each option and each backend in use, the values that would replace that backend."""
     with _unanswered():
         if _asking and config.model_config.use_mla:
-            _ask_prefill(config)
+            with _without_a_trace():
+                _ask_prefill(config)
     found = {name: others for name, option in _asking.items() if (others := option.others())}
     _asking.clear()
     return found
@@ -80,6 +83,34 @@ def finish(config: VllmConfig) -> dict[str, dict[str, list[str]]]:
 def _unanswered() -> contextlib.suppress:
     """A selector refuses by raising, and a later one may be gone. Then no backend is offered."""
     return contextlib.suppress(Exception)
+
+
+@contextlib.contextmanager
+def _without_a_trace() -> Iterator[None]:
+    """Keep a question out of the log and off the network, since a selector takes it for a choice.
+
+    It would warn of a fallback that never happens, and look for NVIDIA's server of kernels.
+    """
+    from vllm.utils import flashinfer
+
+    can_download = flashinfer.has_nvidia_artifactory
+
+    def if_known() -> bool:
+        if not (can_download.cache_info().currsize or flashinfer.has_flashinfer_cubin()):
+            raise OSError  # vLLM would remember False
+        return can_download()
+
+    level = logging.root.manager.disable
+    with (
+        # A line that vLLM prints only once must not be used up either.
+        mock.patch("vllm.logger._should_log_with_scope", return_value=False),
+        mock.patch.object(flashinfer, "has_nvidia_artifactory", if_known),
+    ):
+        logging.disable()
+        try:
+            yield
+        finally:
+            logging.disable(level)
 
 
 @functools.cache
@@ -100,7 +131,7 @@ def _ask_attention(
 
     if not _asking:
         return
-    with _unanswered():
+    with _unanswered(), _without_a_trace():
         used, names = resolve_obj_by_qualname(path).get_name(), []
         with _unanswered():
             capability = current_platform.get_device_capability()
@@ -158,7 +189,7 @@ def _follow_experts() -> None:
 def _ask_experts(select: Callable[..., Any], chosen: Any, *args: Any, **kwargs: Any) -> None:
     if not _asking:
         return
-    with _unanswered():
+    with _unanswered(), _without_a_trace():
         call = inspect.signature(select).bind(*args, **kwargs)
         key, config = next(iter(call.arguments.items()))
         answers = {}

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nanprobe.engines.vllm import other_backends
 from nanprobe.engines.vllm.weights import expert_format, linears
 from nanprobe.operations.moe.kernels import trtllm
 from tests.engines.vllm.support.moe_layer import Names, Runner
@@ -74,3 +75,24 @@ def test_replay_has_flashinfers_codes_for_activations_and_routing():
     code_of = flashinfer_utils.activation_to_flashinfer_int
     assert {x: code_of(activations[x.upper()]) for x in trtllm._ACTIVATIONS} == trtllm._ACTIVATIONS
     assert {name: methods[name] for name in trtllm._ROUTING} == trtllm._ROUTING
+
+
+def test_asking_about_backends_uses_up_no_warning_and_asks_no_server(monkeypatch):
+    from vllm.logger import init_logger
+    from vllm.utils import flashinfer
+
+    asked, lines = [], []
+    monkeypatch.setattr(flashinfer.requests, "get", lambda *args, **_: asked.append(args))
+    monkeypatch.setattr(flashinfer, "has_flashinfer_cubin", lambda: False)
+    logger = init_logger("vllm.asked")
+    monkeypatch.setattr(logger, "handle", lambda record: lines.append(record.getMessage()))
+    flashinfer.has_nvidia_artifactory.cache_clear()
+    flashinfer.supports_trtllm_attention.cache_clear()
+    with other_backends._without_a_trace():
+        logger.warning("false")
+        logger.warning_once("true later", scope="process")
+        with pytest.raises(OSError):  # noqa: PT011
+            flashinfer.supports_trtllm_attention()
+    assert (asked, lines, flashinfer.supports_trtllm_attention.cache_info().currsize) == ([], [], 0)
+    logger.warning_once("true later", scope="process")
+    assert lines == ["true later"]

@@ -53,6 +53,8 @@ def dirty_padding(layer):
 def test_a_healthy_start_logs_one_line(traced):
     [line] = [line for line in traced.engine.log.splitlines() if "nanprobe:" in line]
     assert " 0 unwatched" in line
+    # Marlin is only asked about for these layers, and would warn that it ignores their scales.
+    assert "activations as unquantized" not in traced.engine.log
 
 
 def test_healthy_calls_agree_with_their_references(traced):

@@ -30,6 +30,7 @@ SET_UP = {
     **{"max_model_len": 9000, "max_num_batched_tokens": 8448, "max_num_seqs": 8},
     **{"speculative_method": "eagle3", "num_speculative_tokens": 2, "enforce_eager": True},
     "parallel": {"tp_size": 8, "pp_size": 2, "dp_size": 2, "expert_parallel": True},
+    **{"async_scheduling": False, "flash_attn_version": 2, "quantized_online": True},
     **{"kv_cache_dtype": "fp8", "attention_backend": "TRITON_MLA", "moe_backend": "marlin"},
 }
 
@@ -148,6 +149,12 @@ def test_one_flag_pins_no_experts_of_a_model_that_mixes_backends():
     assert "--moe-backend" not in command(mixed)
 
 
+def test_the_servers_own_flag_stays_where_it_says_more():
+    experts = "moe", "TrtLlmMxfp4Experts, MXFP4 FLASHINFER_TRTLLM_MXFP4_MXFP8"
+    assert "flashinfer_trtllm_afp8" in command(fault(experts, moe_backend="flashinfer_trtllm_afp8"))
+    assert "--quantization" not in command(fault(experts, quantization="mxfp4"))
+
+
 @pytest.mark.parametrize("suffix", ["md", "html"])
 def test_a_report_has_the_set_up_and_the_whole_command(tmp_path, suffix):
     record = fault(**SET_UP, quantization=None)
@@ -192,7 +199,7 @@ for line in sys.argv[1:]:
 def test_vllms_own_parser_takes_every_flag():
     names = "BATCHED_TRITON DEEPGEMM_MXFP4 BATCHED_VLLM_CUTLASS FLASHINFER_CUTEDSL_BATCHED HUMMING"
     experts = [fault(("moe", f"Experts, FP8 {name}")) for name in names.split()]
-    records = [fault(PREFILL, **SET_UP), fault(DECODE, **SET_UP), *experts]
+    records = [fault(PREFILL, **SET_UP), fault(DECODE, **SET_UP, quantization="fp8"), *experts]
     lines = [shlex.join(command(each)[3:]) for each in records] + [flag for _, flag in CURES]
     done = offline.shared().run("-c", PARSE, *lines)
     parsed = [json.loads(x[7:]) for x in done.stdout.splitlines() if x.startswith("parsed ")]
@@ -204,6 +211,7 @@ def test_vllms_own_parser_takes_every_flag():
     }
     assert {key: parsed[0][key] for key in expected} == expected
     assert parsed[0]["speculative_config"]["num_speculative_tokens"] == 2
-    assert parsed[1]["attention_backend"] == "FLASHINFER_MLA"
+    expected = {"attention_backend": "FLASHINFER_MLA", "fa": 2, "quantization": "fp8"}
+    assert (expected | {"async_scheduling": False}).items() <= parsed[1].items()
     pinned = [each["moe_backend"] for each in parsed[2 : len(records)]]
     assert pinned == ["triton", "deep_gemm", "cutlass", "flashinfer_cutedsl", "humming"]

@@ -55,7 +55,7 @@ def identify(worker: Worker, settings: Settings) -> Identity:
 def details(worker: Worker) -> dict[str, Any]:
     """Give what only reports need. vLLM settles some of it after loading, so it is read twice."""
     found: dict[str, Any] = {}
-    for describe in (_checkpoint, _scheduling, _given_backends, _alternatives):
+    for describe in (_checkpoint, _quantization, _scheduling, _given_backends, _alternatives):
         with contextlib.suppress(AttributeError):  # a renamed option is no reason to stop tracing
             found |= describe(worker.vllm_config)
     if others := vars(worker).get("nanprobe_other_backends"):
@@ -66,6 +66,12 @@ def details(worker: Worker) -> dict[str, Any]:
 def _checkpoint(config: VllmConfig) -> dict[str, Any]:
     """vLLM's own class may be only TransformersForCausalLM, which runs many architectures."""
     return {"checkpoint_architecture": next(iter(config.model_config.architectures or ()), None)}
+
+
+def _quantization(config: VllmConfig) -> dict[str, bool]:
+    model = config.model_config
+    is_online = model.quantization and not model.model_arch_config.quantization_config
+    return {"quantized_online": True} if is_online else {}
 
 
 def _scheduling(config: VllmConfig) -> dict[str, Any]:
@@ -83,13 +89,14 @@ def _scheduling(config: VllmConfig) -> dict[str, Any]:
     }
 
 
-def _given_backends(config: VllmConfig) -> dict[str, str]:
+def _given_backends(config: VllmConfig) -> dict[str, Any]:
     """List the backends that a flag chose, and not vLLM."""
     attention = config.attention_config
     prefill = getattr(attention, "mla_prefill_backend", None)  # 0.18 and 0.20 have no such option
     given = {
         "attention_backend": attention.backend and attention.backend.name,
         "mla_prefill_backend": prefill and prefill.name,
+        "flash_attn_version": attention.flash_attn_version,
         "moe_backend": config.kernel_config.moe_backend,
     }
     return {key: name for key, name in given.items() if name and name != "auto"}

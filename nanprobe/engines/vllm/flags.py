@@ -41,6 +41,10 @@ def serve_command(record: Record) -> list[str]:
     words = ["vllm", "serve", "MODEL", *flags_for(environment, *_SAME_NAME)]
     if environment.get("block_size_given") is True:  # if not, it follows from the backend
         words += flags_for(environment, "block_size")
+    if environment.get("quantized_online") is True:  # if not, it follows from the checkpoint
+        words += flags_for(environment, "quantization")
+    if environment.get("async_scheduling") is False:
+        words.append("--no-async-scheduling")
     if isinstance(caching := environment.get("prefix_caching"), bool):
         words.append(f"--{'' if caching else 'no-'}enable-prefix-caching")
     words += flags_for(environment, "enforce_eager")
@@ -65,8 +69,13 @@ def _speculation(environment: Mapping[str, Any]) -> list[str]:
 def _pins(record: Record) -> list[str]:
     """Give the backends that the server was given, and the one at fault, whoever chose it."""
     pins = {flag: record.environment.get(f"{key}_backend") for key, flag in _OPTIONS.items()}
+    if type(given := record.environment.get("flash_attn_version")) is int:
+        pins[FLASH_ATTN_VERSION] = str(given)
     if (backend := _backend_of(record)) and backend.value:
-        pins[_OPTIONS[backend.option]] = backend.value
+        flag = _OPTIONS[backend.option]
+        # A value may say more than the backend's name, as flashinfer_trtllm_afp8 does.
+        if not str(pins[flag]).startswith(backend.value):
+            pins[flag] = backend.value
         if version := re.search(r"\(FA(\d)\)", record.origin.backend):
             pins[FLASH_ATTN_VERSION] = version[1]
     return [word for flag, x in pins.items() if isinstance(x, str) for word in (flag, x[:40])]

@@ -36,7 +36,7 @@ class HitRequests:
     """The requests that were hit. Ask with `output.request_id in hit.ids`."""
 
     ids: frozenset[str]  # a request is there under each id by which its caller may know it
-    is_complete: bool  # if not, the records lost some, and a request that is absent may be hit too
+    is_complete: bool  # if not, records are missing, and a request that is absent may be hit too
 
 
 def list_incidents(
@@ -70,7 +70,7 @@ def hit_requests(path: PathLike | None = None, *, since: datetime | None = None)
     """
     found, start = _read(path), _start(since) if since else -float("inf")
     ids: set[str] = set()
-    is_complete = not found.skipped
+    is_complete = not found.skipped and (path is not None or settings.load().dir.exists())
     for record in (each.record for each in found.incidents if each.record.is_served_fault):
         names = profile_of(record.environment).request_names
         hits = [hit for time, hit in timed_hits(record) if time >= start]

@@ -17,6 +17,10 @@ from nanprobe.incident.ranks import Event
 
 _INCIDENT = re.compile(r"\d{8}T\d{6}Z-step\d{1,20}-rank\d{1,6}-[0-9a-f]{1,32}")
 _TIMED_REPLIES = 16
+_HIT = Sign("incident", "yes", "An incident hit a request with this id.")
+_HIT_BY_A_COMMON_ID = Sign(
+    "incident", "possible", f"{_HIT.detail} Such an id may be used again, so compare the times."
+)
 Findings = dict[Event, dict[str, Match]]  # each one's requests, by the engine's id
 
 
@@ -55,12 +59,14 @@ class _Case:
         self._index, self._messages = index, Messages()
         self._time: float | None = None  # of the latest HTTP response
 
-    def take_reply(self, reply: Reply, shown: Iterable[Sign] = ()) -> None:
+    def take_reply(self, reply: Reply, shown: Iterable[Sign] = (), is_bare: bool = False) -> None:
         signs = [*reply.signs(), *shown]
         self.has_stray_think_tag |= reply.answer.first_think_tag == "/"
         reply.time = reply.time or self._time
-        # Every offline run has a request 0, so that number casts no doubt on a sound text.
-        is_cleared = (reply.id or "").isdecimal() and reply.has_text and not signs
+        # Every offline run has a request 0, and every data set a row 0. With no sign, such a number
+        # counts only if it is asked about, or if the file gives its prompt and hides its output.
+        is_hidden = reply.prompt_tokens and not (reply.has_text or reply.zeros.seen)
+        is_cleared = (reply.id or "").isdecimal() and not (signs or is_bare or is_hidden)
         matches = [] if is_cleared else self._index.for_reply(reply)
         if signs and reply.time and not matches and len(self.unmatched) < _TIMED_REPLIES:
             self.unmatched.append(reply)
@@ -69,8 +75,7 @@ class _Case:
             self.findings.setdefault(match.event, {}).setdefault(match.request.id, match)
         # The target model verifies a draft's tokens, so a draft's fault spoils no reply.
         if any(each.event.origin.record.origin.model == "target" for each in new):
-            verdict: Verdict = "yes" if is_generated(reply.id) else "possible"
-            signs.append(Sign("incident", verdict, "An incident hit a request with this id."))
+            signs.append(_HIT if is_generated(reply.id) else _HIT_BY_A_COMMON_ID)
         for sign in signs:
             self.tally.add(sign, reply.line, reply.id)
 
@@ -88,4 +93,4 @@ class _Case:
 
     def take_ids(self, ids: list[str], number: int) -> None:
         for name in (name for each in ids for name in self._index.known_as(each)):
-            self.take_reply(Reply(name, number))
+            self.take_reply(Reply(name, number), is_bare=True)

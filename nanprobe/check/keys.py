@@ -17,9 +17,10 @@ CHOICES = ("choices", "outputs")
 WRAPPED = {"log", "message", "msg", "line", "body", "data", "error", "detail"}
 # A word that marks what the caller sent, or candidates that were not sampled.
 NOT_GENERATED = re.compile(
-    r"(?<![a-z])(?i:prompt|input|instruction|system|user|question|query|queries|document|context"
+    r"(?<![a-z])(?<!_to_)(?<!_for_)"
+    r"(?i:prompt|input|instruction|system|user|question|query|queries|document|context"
     r"|request|obj|param|metadata|previous|top|stop$|decoded_token|tools)s?"
-    r"(?![a-z]|_(?:output|response|reply)s?$)"
+    r"(?![a-z]|_(?:output|response|reply|answer|result)s?$)"
 )
 # The keys that are read even with no braces around them.
 FRAGMENT_KEYS = {*ANSWER, *REASONING, *TOKENS, *TOKEN_IDS, *LOGPROBS, *FINISH}

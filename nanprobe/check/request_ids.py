@@ -13,12 +13,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nanprobe.check.reply import Reply
+from nanprobe.engines.profile import ID_PREFIXES
 from nanprobe.incident import Cause
 from nanprobe.incident.ranks import SECOND_HAND, Event, ExpertFaults, hearsay, seconds
-from nanprobe.incident.record import Request
+from nanprobe.incident.record import Record, Request
 
-_PREFIXES = ("chatcmpl-", "resp_", "cmpl-", "embd-", "score-", "classify-", "pooling-")
-_PREFIX = "|".join(_PREFIXES)
+_PREFIX = "|".join(ID_PREFIXES)
 _AROUND = re.compile(r"\A\d{1,5}_|(?:-[0-9a-f]{16,32}-beam-\d{1,5})?(?:-[0-9a-f]{8})?\Z")
 _PART = re.compile(
     rf"(resp_.+)_\d+|(chatcmpl-.+)_(\d{{1,5}})"
@@ -54,19 +54,24 @@ class RequestIndex:
 
     def known_as(self, request_id: str) -> list[str]:
         """Find the replies' ids that a bare id may mean, such as an X-Request-Id."""
-        return [name for each in ("", *_PREFIXES) if (name := each + request_id) in self._matches]
+        return [name for x in ("", *ID_PREFIXES) if (name := x + request_id) in self._matches]
 
     def for_reply(self, reply: Reply) -> list[Match]:
         found = [each for n, each in self._matches.get(reply.id or "", ()) if n <= reply.choices]
         if is_generated(reply.id):
             return found
         # The id may have been used again, so the rest of the reply must agree.
-        found = [each for each in found if _gap(reply, each.time, each.time) <= _QUEUE_SECONDS]
+        found = [
+            each
+            for each in found
+            if _gap(reply, each.event.origin.record, each.time, each.time) <= _QUEUE_SECONDS
+        ]
         last = {each.request.id: each.request for each in sorted(found, key=lambda m: m.step)}
         return [each for each in found if reply.could_end_with(last[each.request.id])]
 
-    def near(self, reply: Reply) -> Iterator[Event]:
-        """Find the faults that may have hit a reply which none of them names."""
+    def near(self, reply: Reply) -> list[Event]:
+        """Find the faults that may have hit a reply which none of them names, the nearest first."""
+        found = []
         for event in self._faults if reply.time else ():
             record = event.origin.record
             # An id from the server rules out every hit whose requests are remembered.
@@ -75,8 +80,10 @@ class RequestIndex:
             if record.repeats.count > len(record.repeats.recent) > 0:
                 spans.append((record.time, record.repeats.recent[0].time))
             could_spoil = record.is_served_fault and record.origin.model == "target"
-            if could_spoil and any(_gap(reply, *span) <= 0 for span in spans):
-                yield event.writer or event
+            gap = min((_gap(reply, record, *span) for span in spans), default=1)
+            if could_spoil and gap <= 0:
+                found.append((gap, event.writer or event))
+        return [event for _, event in sorted(found, key=lambda each: each[0])]
 
 
 def is_generated(reply_id: str | None) -> bool:
@@ -84,12 +91,15 @@ def is_generated(reply_id: str | None) -> bool:
     return bool(_GENERATED.fullmatch(reply_id or ""))
 
 
-def _gap(reply: Reply, first: str, last: str) -> float:
-    """How many seconds lie between these times and the reply. vLLM dates a reply when it begins
-    and SGLang when it ends, so allow a minute and 10 tokens a second on both sides."""
+def _gap(reply: Reply, record: Record, first: str, last: str) -> float:
+    """How many seconds lie between these times and the reply, less a minute. It may have run at 10
+    tokens a second. vLLM dates it when it begins, and SGLang mostly when it ends."""
+    if not reply.time:
+        return 0
     with contextlib.suppress(ValueError, OverflowError):
-        gap = max(seconds(first) - reply.time, reply.time - seconds(last)) if reply.time else 0
-        return gap - 60 - (reply.ending.tokens or 0) / 10
+        length = (reply.ending.tokens or 0) / 10
+        before = 0 if record.environment.get("engine") == "vllm" else length
+        return max(seconds(first) - reply.time - length, reply.time - before - seconds(last)) - 60
     return _QUEUE_SECONDS
 
 
@@ -122,6 +132,8 @@ def _names(engine_id: str) -> Iterator[tuple[str, int]]:
     part = _PART.fullmatch(stem)
     if stem != engine_id and (not part or part[2] or is_generated(stem)):
         yield stem, 1  # a chat's id may well end in _1
+    if own := re.fullmatch(r"(\d+_.+)-[0-9a-f]{8}", engine_id):
+        yield own[1], 1  # a trainer's 7_3 is not always choice 7 of request 3
     if part:
         name = part[1] or part[2] or part[4]
         yield name, max(int(part[3]) + 1, 2) if part[3] and not is_generated(name) else 1

@@ -12,8 +12,11 @@ from nanprobe.check.symptoms import Sign, Verdict
 # Token 0 is "!", or else a special token: a word in brackets, whatever its spelling.
 _SPECIAL = r"[<\[\]\u2329\u3008][^\s<>\[\]]{0,3}?[A-Za-z][^\s<>\[\]]{0,40}[>\[\]\u232a\u3009]"
 _RUN = re.compile(rf"(!)!{{3,}}+|({_SPECIAL})(?: ?\2){{3,}}+")
-_END_TOKEN = re.compile(r"(?i)(?:/s|end|eo[st]|\bsep)[^\s<>\[\]]*[>\]\u232a\u3009]\s*$")
+_END_TOKEN = re.compile(r"(?i)(?:/s|(?<![a-z])end|eo[st]|\bsep)[^\s<>\[\]]*[>\]\u232a\u3009]\s*$")
 _BANNER = re.compile(r"(?m)^ *(!{4,255}+)(?: .* |\n(?:.*\n){1,12}? *)\1$")
+_ALARM = re.compile(r"[A-Z]{4}|(?i:warn|error|note|caution|danger)")
+_PLACEHOLDER = re.compile(r"(?i)image|img|video|audio")  # stands for part of an echoed prompt
+_WORD = re.compile(r"(?i)[<\[]/?(?!pad|unk|s>)[a-z]+[>\]]")  # such as "[Music]" or "</div>"
 _WRAPPING = " \t\r\n\"'`.,{}[]\u2026\u201c\u201d"  # of a pasted piece
 _THINK_TAG = re.compile(r"</?think>")
 
@@ -42,6 +45,8 @@ def signs_of_runs(text: str, ending: Ending | None) -> list[Sign]:
             verdict = "yes" if is_sure else "possible"
         elif not (run[0] in banners or _is_harmless(token, count, before, after, ending)):
             verdict = _verdict(count, before, after, ending if stop >= end else None)
+        if verdict == "yes" and count < 32 and _WORD.fullmatch(token):
+            verdict = "possible"
         if verdict != "no":
             name, what = ("exclamation_run", '"!"') if run[1] else ("token_zero", "special tokens")
             signs.append(Sign(name, verdict, f"The text has {count:,} {what} in a row."))
@@ -68,11 +73,15 @@ def _is_harmless(token: str, count: int, before: str, after: str, ending: Ending
     # A batch is padded before its prompts, and after the texts that have ended.
     is_left = before[-1:] in "\n'\"" and re.match(r" ?[\w<\[]", after)
     has_ended = _END_TOKEN.search(before) or _END_TOKEN.search(token)
-    return bool(is_left or (has_ended and not (ending and ending.reason == "length")))
+    is_padding = is_left or (has_ended and not (ending and ending.reason == "length"))
+    return bool(is_padding or _PLACEHOLDER.search(token))
 
 
 def _frames_a_notice(rules: re.Match[str]) -> bool:
-    """Two replies that are pasted together differ from a banner by a like label above each."""
+    """Pasted replies have a label above each. The labels are alike, or the text ends with a reply
+    and nothing between them sounds like a warning."""
     above = rules.string[max(rules.start() - 200, 0) : rules.start()], rules[0].rstrip("!")
     first, second = (each.strip("! \n").rpartition("\n")[2] for each in above)
-    return bool(second) and first[:3] != second[:3] and not first[-1:] == second[-1] in ":?"
+    if not second or first[:3] == second[:3] or first[-1:] == second[-1] in ":?":
+        return False
+    return not (first and rules.string.rstrip().endswith(rules[1])) or bool(_ALARM.search(rules[0]))

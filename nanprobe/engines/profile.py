@@ -15,6 +15,8 @@ ENGINES = {
     "sglang": "nanprobe.engines.sglang.profile",
     "torch": "nanprobe.engines.pytorch",
 }
+# What the servers' APIs put before a request's id.
+ID_PREFIXES = ("chatcmpl-", "resp_", "cmpl-", "embd-", "score-", "classify-", "pooling-")
 
 
 @dataclass(frozen=True)

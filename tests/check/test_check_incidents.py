@@ -103,10 +103,13 @@ def offered(result):
         (offline(0, 300, "!!!!"), ["0-a15e3a99"], ["0_1-a15e3a99"]),
         (offline(ID, 9, "Fine"), [f"{ID}-99b2333c"], []),
         (
-            "EmbeddingRequestOutput(request_id='3', outputs=EmbeddingOutput(hidden_size=8))",
+            "EmbeddingRequestOutput(request_id='3', outputs=EmbeddingOutput(hidden_size=8), "
+            f"prompt_token_ids={[5] * 300})",
             ["3-a15e3a99"],
             [],
         ),
+        ("3\n", ["3-a15e3a99"], ["13-a15e3a99"]),
+        (offline("'7_3'", 300, "!!!!"), ["7_3-a15e3a99"], ["7-a15e3a99", "3-a15e3a99"]),
     ],
     ids=lambda _: "",
 )
@@ -149,6 +152,10 @@ def test_it_names_the_origin_and_not_a_victim(check):
         samples.response("Fine.") | {"previous_response_id": ID},
         {"id": 3, "model": "3", "text": BANGS},
         "Count to 3\n3\n",
+        {"id": "3", "question": "Where?", "prediction": "Paris"},
+        {"request_id": "3", "status": "ok"},
+        {"id": "3", "object": "embedding", "embedding": [0.1, 0.2]},
+        offline(3, 300, ""),
         offline(3, 300, "Fine"),
         offline(3, 301, "!!!!"),
         offline(3, 295, "!!!!"),
@@ -156,7 +163,7 @@ def test_it_names_the_origin_and_not_a_victim(check):
         samples.error(JSON_ERROR),
         BANGS,
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_no_unrelated_incident_is_offered(check, text):
     result = check(text, f"{ID}-99b2333c", "3-a15e3a99", "chatcmpl-job-a60925d1")
@@ -209,6 +216,25 @@ def test_with_no_id_to_match_the_time_decides(check, text, expected):
     latest.hit(3 * HOUR)
     result = check(text, "first", processes=[then, latest])
     assert (result["incidents"], offered(result)) == ([], expected)
+
+
+def test_the_nearest_in_time_is_offered_first(check):
+    processes = [Process(name) for name in "bcdefgh"]
+    for age, process in enumerate(processes):
+        process.hit(HOUR + 5 * age)
+    assert offered(check(dated_error(EPOCH + HOUR + 30), processes=processes))[:2] == ["h-0", "g-0"]
+
+
+@pytest.mark.parametrize(("engine", "expected"), [("vllm", []), ("sglang", ["b-0"])])
+def test_only_sglang_dates_a_reply_after_its_fault(tmp_path, engine, expected):
+    (process := Process("b")).hit(HOUR)
+    [record] = write([process], tmp_path / "incidents").rglob("incident.json")
+    content = json.loads(record.read_text())
+    content["environment"]["engine"] = engine
+    record.write_text(json.dumps(content))
+    reply = chat(BANGS, reply_id=None, tokens=4000) | {"created": EPOCH + HOUR + 300}
+    (tmp_path / "reply").write_text(json.dumps(reply))
+    assert offered(cli_json("check", tmp_path / "reply", "--incidents", record.parent)) == expected
 
 
 @pytest.mark.parametrize("more", [{"cause": "manual"}, {"origin": replace(MOE, model="draft")}])

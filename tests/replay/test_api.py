@@ -69,7 +69,7 @@ def test_a_list_has_the_ranks_merged():
 
 def test_the_default_folder_may_not_exist_yet():
     assert nanprobe.list_incidents() == []
-    assert nanprobe.hit_requests() == nanprobe.HitRequests(frozenset(), True)
+    assert nanprobe.hit_requests() == nanprobe.HitRequests(frozenset(), False)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +80,9 @@ def test_the_default_folder_may_not_exist_yet():
         ("vllm", "7_3-935e4fd3", "7_3", ["7"]),
         ("vllm", "job-1-935e4fd3", "job-1", ["job"]),
         ("vllm", "cmpl-9f3a-0-935e4fd3", "cmpl-9f3a", ["cmpl"]),
+        ("vllm", "embd-9f3a-12-935e4fd3", "embd-9f3a", ["embd-9f3a-1"]),
+        ("vllm", "score-9f3a-prompt-1-chunk-2-935e4fd3", "score-9f3a", []),
+        ("vllm", "resp_9f3a_1-935e4fd3", "resp_9f3a", ["resp"]),
         ("sglang", "job-935e4fd3", "job-935e4fd3", ["job"]),
     ],
 )

@@ -4,19 +4,21 @@ import os
 import re
 from importlib import metadata
 
-from nanprobe.engines.profile import Check, Profile
+from nanprobe.engines.profile import ID_PREFIXES, Check, Profile
 from nanprobe.engines.vllm import flags
 
+_PREFIX = "|".join(ID_PREFIXES)
+_WITH_PART = rf"((?:{_PREFIX}).+?)(?:-prompt-\d+-chunk)?[-_]\d{{1,5}}"
 _FLASH_ATTN = f"{flags.PREFILL} FLASH_ATTN {flags.FLASH_ATTN_VERSION}"
 
 
 def _request_names(engine_id: str) -> set[str]:
-    """Take off a random suffix, a choice's number if n > 1, and a completion's prompt's number.
+    """Take off a random suffix, a choice's number if n > 1, and a prompt's or a turn's number.
 
     A caller's own id may look as if it had any of these, so each stage is kept.
     """
     names = [engine_id]
-    for added in (r"(.+)-[0-9a-f]{8}", r"\d{1,5}_(.+)", r"(cmpl-.+)-\d{1,5}"):
+    for added in (r"(.+)-[0-9a-f]{8}", r"\d{1,5}_(.+)", _WITH_PART):
         if found := re.fullmatch(added, names[-1], re.DOTALL):
             names.append(found[1])
     return set(names)
@@ -60,7 +62,7 @@ PROFILE = Profile(
     ),
     # A choice's number; an API's prefix and 64 or 128 random bits, or a counter; a part; a suffix.
     generated_id=(
-        r"(\d{1,5}_)?(((chat)?cmpl-|resp_|embd-|pool-)([0-9a-f]{16}){1,2}|\d{1,9})"
+        rf"(\d{{1,5}}_)?(({_PREFIX}|pool-)([0-9a-f]{{16}}){{1,2}}|\d{{1,9}})"
         r"([-_]\d{1,5})?(-[0-9a-f]{8})?"
     ),
     request_names=_request_names,

@@ -175,7 +175,8 @@ def _baseline(record: Record, snapshot: Snapshot, repeat: int) -> Baseline:
     if run.runs:
         why = f"{run.kernel} does not fail on these operands. For a race, raise --repeat"
     else:
-        why = f"the kernel cannot run: {run.reason}. Minimise it where the kernel runs"
+        why = f"the kernel cannot run: {run.reason}"
+        why += ". Minimise it where the kernel runs" if run.kernel else ""
     raise NanprobeError(
         f"There is no failure to preserve. The reference shows none, and {why}. "
         "`nanprobe replay` says more."

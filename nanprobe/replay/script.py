@@ -21,6 +21,7 @@ from nanprobe.errors import NanprobeError, UnavailableError
 from nanprobe.incident.files import replacing
 from nanprobe.incident.record import Record
 from nanprobe.incident.snapshot import Snapshot
+from nanprobe.operations import operation_of
 from nanprobe.operations.common import standalone
 from nanprobe.operations.common.call import Call, Kernel, Scalar
 from nanprobe.operations.common.kernels import launch_as_tuned
@@ -134,6 +135,7 @@ def make_script(record: Record, snapshot: Snapshot, backend: str | None = None) 
 class _Writer:
     def __init__(self, kernel: Kernel, record: Record, snapshot: Snapshot) -> None:
         self._kernel, self._record = kernel, record
+        self._name = f"the {operation_of(snapshot).name} kernel {kernel.name}"
         self._call, self._rows = call, rows = prepare(kernel, record, snapshot)
         self._outputs = [x for x in snapshot.outputs if x in ("output", "lse", *call.layouts)]
         names = (*call.scalars, *call.layouts, *call.stored, *call.views)
@@ -183,7 +185,7 @@ class _Writer:
             if is_inline
             else "recorded operands, from the file of this name that ends in .operands.safetensors"
         )
-        yield f"Tests {self._call.title or self._kernel.name} on {operands}."
+        yield f"Tests {self._call.title or self._name} on {operands}."
         needs = describe_needs(self._kernel, self._call, "NumPy" if is_inline else "safetensors")
         yield f"{describe_build(self._record, self._kernel)} {needs}".lstrip()
         if "output" in self._expected:

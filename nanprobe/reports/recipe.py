@@ -31,14 +31,14 @@ def recipe(report: Report) -> Iterator[Block]:
             + ("They are in this report's bundle." if report.snapshot else "")
         )
         share = ["nanprobe report INCIDENT -o bundle.zip --tensors  # by the reporter, if asked"]
-        yield Commands(
-            [
-                *([] if report.snapshot else share),
+        replays = ["nanprobe replay bundle.zip  # the reference alone: it cannot call this kernel"]
+        if reproducer.can_call_kernel:
+            replays = [
                 "nanprobe replay bundle.zip                        # reference, kernel, what-ifs",
                 "nanprobe replay bundle.zip --script test_it.py    # a test without nanprobe",
                 "nanprobe minimize bundle.zip -o small.safetensors # the smallest failing case",
             ]
-        )
+        yield Commands([*([] if report.snapshot else share), *replays])
     words, uptime = words_of(record.environment), record.environment.get("uptime_seconds")
     traffic = f"It struck in {words.step} {record.step:,}"
     if isinstance(uptime, int | float) and 0 <= uptime < math.inf:

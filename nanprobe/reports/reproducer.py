@@ -21,16 +21,19 @@ class Reproducer:
     build: str = ""  # which build of the kernel the server had, if it is a fork
     test: str = ""  # the source
     finding: str = ""  # what minimising found, if the report did that
+    can_call_kernel: bool = True  # as far as is known
 
 
 def find_reproducer(
     record: Record, snapshot: Snapshot, on_trial: Callable[[int], None] | None
 ) -> Reproducer:
     """`record` is a redacted one. With `on_trial`, a recorded call is minimised first."""
-    build = finding = ""
+    try:
+        kernel = recorded_kernel(record, snapshot)
+    except (NanprobeError, UnavailableError):
+        return Reproducer(can_call_kernel=False)
+    build, finding = describe_build(record, kernel) if kernel.fork else "", ""
     with contextlib.suppress(NanprobeError, UnavailableError):
-        if (kernel := recorded_kernel(record, snapshot)).fork:
-            build = describe_build(record, kernel)
         if on_trial and not record.id.endswith(RANDOM_ID):
             result, snapshot, record = minimize(record, snapshot, on_trial, repeat=1, random=True)
             finding = result.conclusion

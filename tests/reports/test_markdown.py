@@ -10,12 +10,13 @@ from markdown_it import MarkdownIt
 
 from nanprobe.incident import Cause
 from nanprobe.incident.record import Link, Unwatched
+from nanprobe.incident.snapshot_file import read_snapshot
 from nanprobe.operations.summary import WORDINGS
 from nanprobe.reports.markdown import GITHUB_LIMIT, render_markdown
 from nanprobe.reports.report import Rank, Report
 from nanprobe.text import printable
 from tests.helpers import GOLDEN
-from tests.reports.incidents import RECORD, batch_of, report, small
+from tests.reports.incidents import RECORD, batch_of, report, small, write
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 PARTS = ["@octocat", "#12", "GH-7", "[a](b)", "![", "<b>", "&lt;", "`", "```", "|", "\\", "**", "_"]
@@ -46,6 +47,14 @@ def test_it_has_all_that_a_maintainer_asks_for(tmp_path):
     }
     for name, line in expected.items():
         assert line in sections[name]
+
+
+def test_it_offers_no_command_that_would_refuse_the_kernel(tmp_path):
+    record = replace(RECORD, origin=replace(RECORD.origin, backend="A_MODELS_OWN"))
+    snapshot = read_snapshot(GOLDEN / "snapshot.safetensors")
+    text = report(write(tmp_path / "in", record, snapshot), tmp_path / "own.md").read_text()
+    assert ("nanprobe replay bundle.zip" in text, "--script" in text) == (True, False)
+    assert "--script" in report(GOLDEN, tmp_path / "known.md").read_text()
 
 
 def test_an_audits_finding_is_not_called_a_nan():

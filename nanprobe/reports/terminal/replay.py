@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from nanprobe.replay.minimize import Minimized
     from nanprobe.replay.result import KernelRun, ReplayResult
 
+_RAN_ON = {"native": "kernel", "reference": "reference", None: "-"}
+
 
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
@@ -37,7 +39,7 @@ def print_replay(record: Record, result: "ReplayResult") -> None:
         terminal.line()
         terminal.table(
             ("what if", "cures", "ran on", "why"),
-            [(e.name, words[e.cures], e.ran_on or "-", e.reason or "") for e in result.what_if],
+            [(e.name, words[e.cures], _RAN_ON[e.ran_on], e.reason or "") for e in result.what_if],
         )
 
 
@@ -57,7 +59,7 @@ def _replay_facts(record: Record, result: "ReplayResult") -> Iterator[tuple[str,
         )
     if details.first_bad_stage:
         yield "first bad", details.first_bad_stage
-    yield "native", _kernel_run(result.native_details)
+    yield "kernel", _kernel_run(result.native_details)
     if result.backend:
         yield "backend", _kernel_run(result.backend)
     for note in (*details.notes, *result.native_details.notes):
@@ -77,7 +79,7 @@ def print_minimized(record: Record, result: "Minimized", output: Path) -> None:
     terminal.facts(
         [
             *(_sizes(result) if words_of(record.environment).is_server else ()),
-            ("ran on", f"{result.ran_on}, in {result.trials} trials"),
+            ("ran on", f"the {_RAN_ON[result.ran_on]}, in {result.trials} trials"),
             ("random", random[result.random_operands_fail]),
             ("output", output),
         ]

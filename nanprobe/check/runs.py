@@ -28,7 +28,7 @@ class Ending(NamedTuple):
 
 def signs_of_runs(text: str, ending: Ending | None) -> list[Sign]:
     """Judge a piece of a reply. `ending` is None if more follows."""
-    text = _THINK_TAG.sub("", text)
+    text = "\n".join(map(str.rstrip, _THINK_TAG.sub("", text).split("\n")))
     if not (runs := list(_RUN.finditer(text))):
         return []
     end = len(text.rstrip(_WRAPPING))

@@ -351,6 +351,7 @@ SOUND_TEXTS = {
     "markup": "<div><div><div><div>a[0][0][0][0]<br><br><br><br></div></div></div></div>",
     "box": f"{BANGS}\n!!!!{'STOP':^32}!!!!\n{BANGS}",
     "introduced banner": f"Here it is:\n{BANGS}\nDO NOT UNPLUG\n{BANGS}",
+    "banner with spaces after its lines": f"Here it is: \n{BANGS}  \nDO NOT UNPLUG \n{BANGS}\t\n",
     "calm banner": f"Here it is:\n{BANGS}\nMind the gap\n{BANGS}\nPrint it in red.",
     "echoed image": f"<|vision_start|>{'<|image_pad|>' * 500}<|vision_end|>What is it? A cat.",
     "thinking": "<think>Two and two.</think>Four!",

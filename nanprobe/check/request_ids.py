@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nanprobe.check.reply import Reply
-from nanprobe.engines.profile import ID_PREFIXES
+from nanprobe.engines.profile import ID_PREFIXES, profile_of
 from nanprobe.incident import Cause
 from nanprobe.incident.ranks import SECOND_HAND, Event, ExpertFaults, hearsay, seconds
 from nanprobe.incident.record import Record, Request
@@ -74,14 +74,14 @@ class RequestIndex:
         found = []
         for event in self._faults if reply.time else ():
             record = event.origin.record
+            if not (record.is_served_fault and record.origin.model == "target"):
+                continue  # it spoilt no reply
             # An id from the server rules out every hit whose requests are remembered.
             hits = [] if is_generated(reply.id) else [each for each in record.hits if each.requests]
             spans = [(each.time, each.time) for each in hits]
             if record.repeats.count > len(record.repeats.recent) > 0:
                 spans.append((record.time, record.repeats.recent[0].time))
-            could_spoil = record.is_served_fault and record.origin.model == "target"
-            gap = min((_gap(reply, record, *span) for span in spans), default=1)
-            if could_spoil and gap <= 0:
+            if spans and (gap := min(_gap(reply, record, *span) for span in spans)) <= 0:
                 found.append((gap, event.writer or event))
         return [event for _, event in sorted(found, key=lambda each: each[0])]
 
@@ -98,7 +98,7 @@ def _gap(reply: Reply, record: Record, first: str, last: str) -> float:
         return 0
     with contextlib.suppress(ValueError, OverflowError):
         length = (reply.ending.tokens or 0) / 10
-        before = 0 if record.environment.get("engine") == "vllm" else length
+        before = 0 if profile_of(record.environment).dates_replies_at_start else length
         return max(seconds(first) - reply.time - length, reply.time - before - seconds(last)) - 60
     return _QUEUE_SECONDS
 

@@ -74,6 +74,7 @@ class Profile:
     generated_id: str = r"\d{1,9}"
     # Gives each id by which a caller may know a request, from the one that a worker sees.
     request_names: Callable[[str], Iterable[str]] = lambda name: [name]
+    dates_replies_at_start: bool = False  # if not, a reply's `created` may be when it ended
     checks: Sequence[Callable[[], Check]] = ()
 
 

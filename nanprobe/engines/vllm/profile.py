@@ -66,5 +66,6 @@ PROFILE = Profile(
         r"([-_]\d{1,5})?(-[0-9a-f]{8})?"
     ),
     request_names=_request_names,
+    dates_replies_at_start=True,
     checks=(_registration, _allow_list),
 )

@@ -28,14 +28,15 @@ class Ending(NamedTuple):
 
 def signs_of_runs(text: str, ending: Ending | None) -> list[Sign]:
     """Judge a piece of a reply. `ending` is None if more follows."""
-    text = "\n".join(map(str.rstrip, _THINK_TAG.sub("", text).split("\n")))
-    if not (runs := list(_RUN.finditer(text))):
+    text = _THINK_TAG.sub("", text)
+    if not _RUN.search(text):
         return []
+    text = "\n".join(map(str.rstrip, text.split("\n")))
     end = len(text.rstrip(_WRAPPING))
     is_all = not _RUN.sub("", text).strip("!" + _WRAPPING)
     banners = {each[1] for each in _BANNER.finditer(text) if _frames_a_notice(each)}
     signs = []
-    for run in runs:
+    for run in _RUN.finditer(text):
         token, (start, stop) = run[1] or run[2], run.span()
         count = run[0].count(token)
         verdict: Verdict = "no"

@@ -10,11 +10,11 @@ pytestmark = pytest.mark.slow
 
 
 def test_an_offset_that_wraps_is_cured_by_low_block_ids(tmp_path):
-    path = cases.paged(tmp_path, "FLASHINFER_MLA", [(1, 5), (1, 40)], first_block=1_000)
+    path = cases.paged(tmp_path, "FLASHINFER_MLA", [(1, 5), (1, 40)], first_block=120_000)
     offset = "given['block_tables'].max().long() * given['kv_cache'].stride(0)"
-    # To pass 31 bits, each run would fill 4 GiB.
-    wraps = in_decode(f"if {offset} >= 2**24: result[-1] = torch.nan")
-    result = offline.replay(path, prelude=wraps)
+    result = offline.replay(
+        path, prelude=in_decode(f"if {offset} >= 2**31: result[-1] = torch.nan")
+    )
     assert offline.cures(result) == ["low_block_ids"]
 
 
